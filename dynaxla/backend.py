@@ -15,16 +15,18 @@ from dynaxla import events
 from dynaxla.cache import keys
 from dynaxla.compat import aot, aot_cache, dynamo
 from dynaxla.compat.versions import naming_missing_hooks
+from dynaxla.compiler import disk, records
+from dynaxla.compiler.records import GraphRecord
+from dynaxla.diagnostics import recompiles, repro
 from dynaxla.errors import CompilationError
+from dynaxla.frontend import pipeline as frontend
+from dynaxla.frontend.importer import import_graph
+from dynaxla.frontend.source_lines import user_line
+from dynaxla.ir.plan import Plan, SymbolInfo, TensorType
 from dynaxla.lowering.decompositions import decompositions
 from dynaxla.options import resolve
 from dynaxla.passes import pipeline
-from dynaxla.passes.importer import import_graph
-from dynaxla.passes.source_lines import user_line
-from dynaxla.plan import Plan, SymbolInfo, TensorType
-from dynaxla.runtime import disk, recompiles, records, repro
 from dynaxla.runtime.program import Program
-from dynaxla.runtime.records import GraphRecord
 
 log = logging.getLogger("dynaxla")
 
@@ -42,7 +44,7 @@ def dynaxla(
     graph = GraphRecord(frame, settings, dynamo.recompile_reason(), dynamo.break_after(module))
     log.debug("received %s (%s:%d) from Dynamo", frame.name, frame.file, frame.line)
 
-    pipeline.run_early(module, settings)
+    frontend.rewrite_dynamo_graph(module, settings)
     planner = _Planner(graph, dynamo.input_names(module))
     obstacle = aot_cache.obstacle(module, example_inputs) if disk.is_on(settings) else "it is off"
     tag = None if obstacle else planner.cache_tag(module)
@@ -81,7 +83,7 @@ class _Planner:
         return repr([keys.SOURCE, options, self.graph.frame.name, self.input_names, lines])
 
     def adjust_split(self, forward: GraphModule, backward: GraphModule, returned: int) -> None:
-        pipeline.run_between(forward, backward, returned, self.graph.options)
+        frontend.rewrite_saved(forward, backward, returned, self.graph.options)
 
     def forward(self, module: GraphModule) -> Plan:
         known = dict(enumerate(self.input_names))
@@ -102,7 +104,7 @@ class _Planner:
     def _run_passes(self, plan: Plan, module: GraphModule) -> Plan:
         self.ran, start = True, time.perf_counter()
         try:
-            plan = pipeline.run_late(plan, self.graph.options)
+            plan = pipeline.run(plan, self.graph.options)
         except CompilationError as error:
             repro.attach(error, repro.Case.of(import_graph(module, plan.name)), self.graph.options)
             raise

@@ -10,16 +10,19 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "dynaxla"
 MODULES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
-    {"errors", "options", "events", "sizes"},
+    {"errors", "options", "events", "settings"},
     {"compat"},
+    {"ir"},
     {"hlo"},
-    {"plan"},
     {"lowering"},
+    {"targets"},
+    {"frontend"},
     {"passes"},
     {"cache"},
+    {"compiler"},
     {"runtime"},
-    {"backend"},
-    {"diagnostics", "bundles"},
+    {"diagnostics"},
+    {"backend", "bundles"},
     {"cli"},
     {"__init__", "__main__"},
 ]

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dynaxla import sizes
 from dynaxla.errors import NeedsExact
+from dynaxla.ir import sizes
 
 A, B = sizes.symbol("a", 0, 9), sizes.symbol("b", 2, 16)
 BINARY = [operator.add, operator.sub, operator.mul, sizes.maximum, sizes.minimum]

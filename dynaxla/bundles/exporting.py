@@ -11,17 +11,17 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 import dynaxla
-from dynaxla import sizes
 from dynaxla.bundles import buckets as bucketing
 from dynaxla.bundles import programs, translation, trees
 from dynaxla.bundles.bundle import Bundle
 from dynaxla.bundles.errors import BundleError
 from dynaxla.bundles.expressions import Expression
 from dynaxla.compat import exported
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import TensorType, Var
 from dynaxla.lowering.promotion import NUMBER_TYPES
 from dynaxla.lowering.segment import StaysExact
 from dynaxla.passes.padding import reason_for_exact
-from dynaxla.plan import TensorType, Var
 
 Spec = dict[str, Any]
 

@@ -16,13 +16,13 @@ from dynaxla.bundles.errors import BundleError
 from dynaxla.compat import exported, stablehlo
 from dynaxla.compat.operators import operator_of
 from dynaxla.errors import FallbackError
+from dynaxla.frontend.importer import import_graph
+from dynaxla.ir.plan import Node, Place, Plan, Segment, Sizing, TensorType, Var
 from dynaxla.lowering.decompositions import decompositions
 from dynaxla.lowering.segment import lower, node_at, operand_symbols
 from dynaxla.lowering.table import RULES
 from dynaxla.options import Options
 from dynaxla.passes import pipeline
-from dynaxla.passes.importer import import_graph
-from dynaxla.plan import Node, Place, Plan, Segment, Sizing, TensorType, Var
 
 STABLEHLO_VERSION = "1.0.0"
 """The oldest that serves, so that the most consumers can read it."""
@@ -82,7 +82,7 @@ def plan_for(program: ExportedProgram, name: str) -> Plan:
     plan.graph.nodes = [n for n in plan.graph.nodes if "_assert_tensor_metadata" not in n.op.name]
     plan.graph.outputs = [_as_result(plan, output) for output in plan.graph.outputs]
     try:
-        pipeline.run_late(plan, Options(fallback="error"))
+        pipeline.run(plan, Options(fallback="error"))
     except FallbackError as error:
         refused = next((n for n in plan.graph.nodes if n.place is Place.FALLBACK), None)
         if refused is None:

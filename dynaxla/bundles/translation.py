@@ -6,8 +6,8 @@ from typing import Any
 
 from dynaxla.bundles.errors import BundleError
 from dynaxla.bundles.expressions import FUNCTIONS, Expression
-from dynaxla.plan import Node, Plan, Var
-from dynaxla.sizes import Size, Symbol
+from dynaxla.ir.plan import Node, Plan, Var
+from dynaxla.ir.sizes import Size, Symbol
 
 # What Python, its syntax tree or torch calls the functions of an expression.
 _SPELLINGS = {

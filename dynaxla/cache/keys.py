@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 import dynaxla
-from dynaxla import sizes
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo, TensorType, Var
 from dynaxla.options import Options
-from dynaxla.plan import Node, Segment, Sizing, SymbolInfo, TensorType, Var
 
 # What describes the code without changing it. A segment's `exact`, `sizing` and `cost` only
 # choose a Sizing, which is in the key itself.

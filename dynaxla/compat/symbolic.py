@@ -1,4 +1,4 @@
-"""torch's symbolic numbers, translated to `dynaxla.sizes`."""
+"""torch's symbolic numbers, translated to `dynaxla.ir.sizes`."""
 
 import functools
 import math
@@ -11,8 +11,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from dynaxla import sizes
-from dynaxla.sizes import Dim
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim
 
 check_index = torch._check_index
 

@@ -3,11 +3,10 @@
 from collections.abc import Iterable
 
 from dynaxla.compat import dynamo
-from dynaxla.diagnostics import guards, report
+from dynaxla.compiler.records import ExecutableRecord, GraphRecord, SegmentRecord
+from dynaxla.diagnostics import guards, recompiles, report
+from dynaxla.ir.plan import Place
 from dynaxla.options import Options
-from dynaxla.plan import Place
-from dynaxla.runtime import recompiles
-from dynaxla.runtime.records import ExecutableRecord, GraphRecord, SegmentRecord
 
 _IN_ATEN = (Place.FALLBACK, Place.REQUESTED)
 

@@ -8,10 +8,10 @@ import torch
 
 from dynaxla import events
 from dynaxla.compat import dynamo
+from dynaxla.compiler import records
+from dynaxla.compiler.records import GraphRecord
 from dynaxla.diagnostics import describe, report, text
 from dynaxla.lowering.segment import lower
-from dynaxla.runtime import records
-from dynaxla.runtime.records import GraphRecord
 
 _FLOATS_SHOWN = 8
 

@@ -13,7 +13,7 @@ from dynaxla.cache.folder import write_atomically
 from dynaxla.diagnostics import report
 
 if TYPE_CHECKING:
-    from dynaxla.runtime.records import GraphRecord
+    from dynaxla.compiler.records import GraphRecord
 
 _MAX_GRAPHS = 5000
 _SHARE_OF_TIME_SAVING = 0.05

@@ -8,9 +8,9 @@ interleaved, and the `Size` carries the ordered factors.
 import math
 from collections.abc import Iterable, Sequence
 
-from dynaxla import sizes
 from dynaxla.errors import NeedsExact
-from dynaxla.sizes import Dim, Shape, Size
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim, Shape, Size
 
 
 def capacity(dim: Dim) -> int:

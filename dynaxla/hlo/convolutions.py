@@ -7,7 +7,7 @@ from dynaxla.hlo import dtypes, padding
 from dynaxla.hlo.dots import FULL_PRECISION, match_axes
 from dynaxla.hlo.graph import Value, emit, int_array, int_pairs
 from dynaxla.hlo.reductions import window_count
-from dynaxla.sizes import Dim
+from dynaxla.ir.sizes import Dim
 
 
 def convolution(

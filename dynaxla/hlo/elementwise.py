@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dynaxla.hlo import dtypes, graph, padding, shapes, static
 from dynaxla.hlo.dtypes import DType
 from dynaxla.hlo.graph import Operand, Value, emit
-from dynaxla.sizes import Size
+from dynaxla.ir.sizes import Size
 
 _ON_BOOLEANS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 

@@ -8,11 +8,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 
-from dynaxla import sizes
 from dynaxla.errors import Unsupported
 from dynaxla.hlo import axes
 from dynaxla.hlo.dtypes import DType
-from dynaxla.sizes import Dim, Shape, Size
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim, Shape, Size
 
 
 @dataclass(slots=True, eq=False)

@@ -6,12 +6,12 @@ result, and never multiplied away.
 
 from collections.abc import Iterable, Sequence
 
-from dynaxla import sizes
 from dynaxla.errors import NeedsExact
 from dynaxla.hlo import axes, dtypes, static
 from dynaxla.hlo.dtypes import DType
 from dynaxla.hlo.graph import Value, builder, emit
-from dynaxla.sizes import Call, Dim, Size, Symbol
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Call, Dim, Size, Symbol
 
 _LESS = "comparison_direction = #stablehlo<comparison_direction LT>"
 

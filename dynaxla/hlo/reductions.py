@@ -11,7 +11,7 @@ from dynaxla.hlo.dtypes import DType
 from dynaxla.hlo.elementwise import bitcast, elementwise, eq, is_nan, where
 from dynaxla.hlo.graph import Block, Value, builder, emit, emit_many, int_array, int_pairs, region
 from dynaxla.hlo.static import replaced
-from dynaxla.sizes import Dim, Size
+from dynaxla.ir.sizes import Dim, Size
 
 Combiner: TypeAlias = Literal["add", "multiply", "maximum", "minimum"]
 

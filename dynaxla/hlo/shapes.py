@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-from dynaxla import sizes
 from dynaxla.hlo import axes, dtypes, padding, static
 from dynaxla.hlo.dtypes import DType
 from dynaxla.hlo.graph import Number, Value, emit, int_array
 from dynaxla.hlo.static import replaced
-from dynaxla.sizes import Dim, Shape, Size
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim, Shape, Size
 
 
 def full(shape: Sequence[Dim], value: Number | Size, dtype: DType) -> Value:

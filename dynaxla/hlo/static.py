@@ -8,7 +8,7 @@ import numpy as np
 from dynaxla.hlo import dtypes
 from dynaxla.hlo.dtypes import DType
 from dynaxla.hlo.graph import Number, Value, emit, int_array
-from dynaxla.sizes import Dim
+from dynaxla.ir.sizes import Dim
 
 _NUMPY_KINDS = {"signed": "i", "unsigned": "u", "float": "f", "complex": "c"}
 

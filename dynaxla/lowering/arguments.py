@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.hlo import Value
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.table import Op
-from dynaxla.sizes import Dim
 
 aten = torch.ops.aten
 prims = torch.ops.prims

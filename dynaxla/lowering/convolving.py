@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 from dynaxla import hlo
 from dynaxla.hlo import Value
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.windows import Window, interleave
-from dynaxla.sizes import Dim
 
 _MOST_PATCH_BYTES = 5 * 2**20
 _PATCH_BYTES_AT_ONCE = 30 * 2**20

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.errors import Unsupported, require
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import Graph, Node, TensorType, Var, leaves, map_leaves
+from dynaxla.ir.sizes import Dim, Shape, Size
 from dynaxla.lowering.promotion import HLO_TYPES, NUMBER_TYPES, cast
 from dynaxla.lowering.table import RULES, Op, Traced
-from dynaxla.plan import Graph, Node, TensorType, Var, leaves, map_leaves
-from dynaxla.sizes import Dim, Shape, Size
 
 
 class Emitter:

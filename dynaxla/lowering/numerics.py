@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.hlo import Value
+from dynaxla.ir import sizes
 
 _REWRITTEN = ("add", "subtract", "multiply", "divide", "exponential", "power", "sqrt", "rsqrt")
 

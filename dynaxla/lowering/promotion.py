@@ -7,7 +7,7 @@ import torch
 
 from dynaxla import hlo
 from dynaxla.errors import require
-from dynaxla.sizes import Size
+from dynaxla.ir.sizes import Size
 
 HLO_TYPES = {
     torch.bool: hlo.pred,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from dynaxla import hlo
 from dynaxla.hlo import Value
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.table import Op
-from dynaxla.sizes import Dim
 
 _GOLDEN_GAMMA = 0x9E3779B97F4A7C15
 MANTISSA_BITS = {hlo.bf16: 8, hlo.f16: 11, hlo.f32: 24, hlo.f64: 53}

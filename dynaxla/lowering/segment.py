@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.errors import CompilationError, NeedsExact, Unsupported
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering import all_rules  # noqa: F401
 from dynaxla.lowering.emitter import Emitter
-from dynaxla.plan import Node, Segment, Sizing, SymbolInfo
-from dynaxla.sizes import Dim
 
 _TRIAL_CAPACITY = 256
 

@@ -13,11 +13,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.compat.operators import Operator, operator_of, overloads
 from dynaxla.errors import require
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim, Shape
 from dynaxla.lowering import numerics, promotion
-from dynaxla.sizes import Dim, Shape
 
 # What these ask for is already in the traced type of the result.
 _IMPLIED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit")

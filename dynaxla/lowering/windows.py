@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.hlo import Value
-from dynaxla.sizes import Dim
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim
 
 
 def channels_last(x: Value) -> Value:

@@ -1,1 +1,1 @@
-"""From an FX graph to a Plan, one pass per file; `pipeline` has their order."""
+"""From Plan to Plan, one pass per file; `pipeline` has their order."""

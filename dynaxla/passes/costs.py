@@ -1,9 +1,9 @@
 """Estimate each segment's work as a function of its sizes."""
 
-from dynaxla import sizes
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import Cost, Node, Place, Plan, TensorType, Var
+from dynaxla.ir.sizes import Dim
 from dynaxla.options import Options
-from dynaxla.plan import Cost, Node, Place, Plan, TensorType, Var
-from dynaxla.sizes import Dim
 
 _LOOKUPS = ("aten.embedding.default", "aten.index_select.default", "aten.index.Tensor")
 

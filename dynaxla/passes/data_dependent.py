@@ -6,8 +6,8 @@ import operator
 import torch
 
 from dynaxla.compat.operators import operator_of
+from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var
 from dynaxla.options import Options
-from dynaxla.plan import Node, Place, Plan, TensorType, Var
 
 aten = torch.ops.aten
 

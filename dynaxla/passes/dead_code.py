@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from dynaxla.ir.plan import Graph, Node, Plan, Var, leaves
 from dynaxla.options import Options
-from dynaxla.plan import Graph, Node, Plan, Var, leaves
 
 
 def _is_removable(node: Node) -> bool:

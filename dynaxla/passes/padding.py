@@ -1,7 +1,7 @@
 """Sort each segment's symbols: padded sizes, exact sizes, and plain operands."""
 
+from dynaxla.ir.plan import Node, Plan
 from dynaxla.options import Options
-from dynaxla.plan import Node, Plan
 
 
 def reason_for_exact(node: Node) -> str:

@@ -7,10 +7,10 @@ strides, offset and aliasing.
 import dataclasses
 from collections import Counter
 
+from dynaxla.ir.plan import Node, Place, Plan, Segment, TensorType, Var
 from dynaxla.options import Options
 from dynaxla.passes.placement import device_of
 from dynaxla.passes.schedule import phases
-from dynaxla.plan import Node, Place, Plan, Segment, TensorType, Var
 
 # Views that set no lazy conj or neg bit, and keep the dtype.
 _REARRANGEMENTS = ("view", "_unsafe_view", "permute", "t", "transpose", "squeeze", "unsqueeze")

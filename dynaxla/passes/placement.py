@@ -1,10 +1,10 @@
 """Decide where each node runs: in XLA if its rule accepts it, otherwise in ATen, with a reason."""
 
 from dynaxla.errors import DynaxlaError, FallbackError, Unsupported
+from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var, leaves
 from dynaxla.lowering.segment import try_lowering
 from dynaxla.lowering.table import RULES
 from dynaxla.options import Options
-from dynaxla.plan import Node, Place, Plan, TensorType, Var, leaves
 
 _COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor.")
 _HOST_OPS = (

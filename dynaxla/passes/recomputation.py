@@ -5,8 +5,8 @@ hold as much memory as if nothing had been checkpointed. Each stretch of it is m
 the gradients that were computed before it.
 """
 
+from dynaxla.ir.plan import Place, Plan, Var
 from dynaxla.options import Options
-from dynaxla.plan import Place, Plan, Var
 
 
 def hold_back(plan: Plan, options: Options) -> None:

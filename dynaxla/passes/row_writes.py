@@ -7,8 +7,8 @@ copy out, the write is repeated on the input itself, from the indices and the ne
 import torch
 
 from dynaxla.compat.operators import operator_of
+from dynaxla.ir.plan import Place, Plan, Var
 from dynaxla.options import Options
-from dynaxla.plan import Place, Plan, Var
 
 aten = torch.ops.aten
 

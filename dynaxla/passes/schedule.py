@@ -5,8 +5,8 @@ phase of its own; whoever reads it depends on what the view depends on. Host ste
 as they can, so an assert on a size has run before any segment uses that size.
 """
 
+from dynaxla.ir.plan import Node, Place, Plan, Var
 from dynaxla.passes.placement import device_of
-from dynaxla.plan import Node, Place, Plan, Var
 
 
 def _keeps_its_order(node: Node) -> bool:

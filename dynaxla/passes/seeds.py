@@ -6,11 +6,11 @@ import torch
 
 from dynaxla.compat.operators import operator_of
 from dynaxla.errors import Unsupported
+from dynaxla.ir.plan import Node, Place, Plan, Var
 from dynaxla.lowering.segment import try_lowering
 from dynaxla.lowering.table import RULES
 from dynaxla.options import Options
 from dynaxla.passes.placement import device_of
-from dynaxla.plan import Node, Place, Plan, Var
 
 
 def draw_seed(device: str, generator: torch.Generator | None = None) -> int:

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from dynaxla.compat.operators import operator_of
+from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var
 from dynaxla.options import Options
-from dynaxla.plan import Node, Place, Plan, TensorType, Var
 
 
 def _keeps_storage_layout(node: Node) -> bool:

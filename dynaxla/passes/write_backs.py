@@ -5,8 +5,8 @@ import dataclasses
 import torch
 
 from dynaxla.compat.operators import operator_of
+from dynaxla.ir.plan import Node, Place, Plan, Var, map_leaves
 from dynaxla.options import Options
-from dynaxla.plan import Node, Place, Plan, Var, map_leaves
 
 aten = torch.ops.aten
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from dynaxla import events, sizes
+from dynaxla import events
 from dynaxla.compat.operators import Operator
-from dynaxla.plan import Graph, Node, Place, SymbolInfo, Var, leaves
-from dynaxla.sizes import Size
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import Graph, Node, Place, SymbolInfo, Var, leaves
+from dynaxla.ir.sizes import Size
 
 Slots = list[Any]
 Step = Callable[[Slots], None]

@@ -7,12 +7,12 @@ import torch
 
 from dynaxla import events
 from dynaxla.compat.observers import profiler_is_on
-from dynaxla.plan import Node, Place, Plan, Segment
+from dynaxla.compiler.records import GraphRecord, PlanRecord
+from dynaxla.diagnostics.verify import Verifier
+from dynaxla.ir.plan import Node, Place, Plan, Segment
 from dynaxla.runtime import aten, forks, weights
 from dynaxla.runtime.aten import Slots, Step
-from dynaxla.runtime.records import GraphRecord, PlanRecord
 from dynaxla.runtime.segment import SegmentRunner
-from dynaxla.runtime.verify import Verifier
 
 
 def _last_uses(plan: Plan) -> list[list[int]]:

@@ -9,19 +9,22 @@ from typing import NoReturn
 
 import torch
 
-from dynaxla import events, sizes
+from dynaxla import events
 from dynaxla.compat import xla
+from dynaxla.compiler import records
+from dynaxla.compiler.buckets import Ladder
+from dynaxla.compiler.executables import Executable, Supplier, clock
+from dynaxla.compiler.records import GraphRecord, SegmentRecord
+from dynaxla.diagnostics import recompiles, repro
 from dynaxla.errors import CompilationError
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import Graph, Segment, Sizing, TensorType, Var
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.promotion import NUMBER_TYPES
 from dynaxla.lowering.segment import StaysExact, node_at, operand_symbols, padded_sizes
 from dynaxla.passes.padding import reason_for_exact
-from dynaxla.plan import Graph, Segment, Sizing, TensorType, Var
-from dynaxla.runtime import aten, client, cuda, forks, recompiles, records, repro, steady, transfer
+from dynaxla.runtime import aten, client, cuda, forks, steady, transfer
 from dynaxla.runtime.aten import Slots
-from dynaxla.runtime.buckets import Ladder
-from dynaxla.runtime.executables import Executable, Supplier, clock
-from dynaxla.runtime.records import GraphRecord, SegmentRecord
-from dynaxla.sizes import Dim
 
 _MAX_REMEMBERED_SIZES = 1024
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory")

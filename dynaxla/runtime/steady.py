@@ -10,7 +10,7 @@ import ctypes
 import torch
 
 from dynaxla.compat import xla
-from dynaxla.plan import TensorType
+from dynaxla.ir.plan import TensorType
 from dynaxla.runtime import transfer
 from dynaxla.runtime.weights import ALIGNMENT
 

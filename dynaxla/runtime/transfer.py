@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.compat import xla
 from dynaxla.compat.tensors import from_dlpack, to_dlpack
-from dynaxla.plan import TensorType
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import TensorType
+from dynaxla.ir.sizes import Dim
 from dynaxla.runtime import cuda
-from dynaxla.sizes import Dim
 
 Importer = Callable[[Any], xla.Buffer]
 Exporter = Callable[[xla.Buffer], torch.Tensor]

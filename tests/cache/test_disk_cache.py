@@ -11,7 +11,7 @@ import dynaxla
 from dynaxla.cache import folder, keys
 from dynaxla.cache.store import Store
 from dynaxla.compat import serialized
-from dynaxla.runtime import disk
+from dynaxla.compiler import disk
 from tests.helpers import on_xla
 
 X = torch.linspace(-1, 1, 6).view(2, 3)

@@ -10,11 +10,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import dynaxla
 from dynaxla.compat import xla
+from dynaxla.frontend.importer import import_graph
+from dynaxla.ir.plan import Sizing
 from dynaxla.lowering.segment import lower
 from dynaxla.options import Options
 from dynaxla.passes import pipeline
-from dynaxla.passes.importer import import_graph
-from dynaxla.plan import Sizing
 from dynaxla.runtime import client, cuda, transfer
 from dynaxla.runtime.flags import compile_flags
 
@@ -26,7 +26,7 @@ def plan_on(device, fn, *shapes):
     for node in module.graph.nodes:
         if isinstance(value := node.meta.get("val"), torch.Tensor):
             value.fake_device = torch.device(device)
-    return pipeline.run_late(import_graph(module, "test"), Options())
+    return pipeline.run(import_graph(module, "test"), Options())
 
 
 def layer(x, kernel, weight):

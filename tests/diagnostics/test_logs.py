@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import dynaxla
+from dynaxla.diagnostics import recompiles
 from dynaxla.lowering.table import RULES
-from dynaxla.runtime import recompiles
 from tests.helpers import on_xla
 
 

@@ -6,9 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.compat import xla
 from dynaxla.hlo import axes
+from dynaxla.ir import sizes
 from dynaxla.runtime import client, flags, transfer
 
 ROWS, COLUMNS = sizes.symbol("rows", 0, 4), sizes.symbol("columns", 0, 5)

@@ -6,7 +6,7 @@ import weakref
 import torch
 
 import dynaxla
-from dynaxla.runtime import executables, records
+from dynaxla.compiler import executables, records
 from tests.helpers import on_xla
 
 

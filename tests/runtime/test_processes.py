@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import dynaxla
-from dynaxla.runtime import executables
+from dynaxla.compiler import executables
 from tests.helpers import IS_OLDEST_TORCH, on_xla
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 import dynaxla
-from dynaxla.runtime.buckets import Ladder
+from dynaxla.compiler.buckets import Ladder
 from tests.helpers import assert_same, on_xla
 
 

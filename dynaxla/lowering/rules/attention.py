@@ -9,9 +9,10 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.ir import sizes
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.numerics import below_maximum
 from dynaxla.lowering.rules.matmul import contract

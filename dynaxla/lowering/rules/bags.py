@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.rules.indexing import checked
 from dynaxla.lowering.table import Op, rule
-from dynaxla.sizes import Dim
 
 SUM, MEAN, MAX = range(3)
 

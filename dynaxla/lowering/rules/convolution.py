@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import along, aten, per_axis
 from dynaxla.lowering.convolving import convolve, input_gradient, weight_gradient
 from dynaxla.lowering.table import Op, rule
 from dynaxla.lowering.windows import Window, channels_first, channels_last
-from dynaxla.sizes import Dim
 
 Ints = Sequence[int]
 

@@ -3,10 +3,10 @@
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.promotion import cast
 from dynaxla.lowering.table import Op, rule
-from dynaxla.sizes import Dim
 
 
 @rule(aten.nonzero_static)

@@ -7,11 +7,11 @@ import numpy as np
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Operand, Value
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import aten, prims
 from dynaxla.lowering.numerics import true_divide
 from dynaxla.lowering.promotion import cast, fill_value
 from dynaxla.lowering.table import Op, rule
-from dynaxla.sizes import Dim
 
 
 def _filled(op: Op, value: Operand) -> Value:

@@ -8,12 +8,12 @@ import numpy as np
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Operand, Value
+from dynaxla.ir.sizes import Size
 from dynaxla.lowering.arguments import aten, axes_of, shaped
 from dynaxla.lowering.numerics import true_divide
 from dynaxla.lowering.promotion import cast, common, literal
 from dynaxla.lowering.rules.elementary import sign
 from dynaxla.lowering.table import Op, rule
-from dynaxla.sizes import Size
 
 
 def norm(x: Value, order: Operand, axes: Sequence[int], keepdim: bool = False) -> Value:

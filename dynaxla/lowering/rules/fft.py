@@ -7,9 +7,9 @@ from typing import Literal
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.table import Op, rule
-from dynaxla.sizes import Dim
 
 Kind = Literal["FFT", "IFFT", "RFFT", "IRFFT"]
 

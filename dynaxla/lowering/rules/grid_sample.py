@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.numerics import opaque, true_divide
 from dynaxla.lowering.rules.resampling import cubic_far, cubic_near
 from dynaxla.lowering.table import Op, rule
-from dynaxla.sizes import Dim
 
 LINEAR, NEAREST, CUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)

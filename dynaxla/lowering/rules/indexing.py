@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import at_least_1d, aten, axis_of, flat
 from dynaxla.lowering.promotion import cast, fill_value
 from dynaxla.lowering.table import Op, rule
-from dynaxla.sizes import Dim
 
 Indices = Sequence[Value | None]
 

@@ -4,13 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import along, aten, count_along, shaped
 from dynaxla.lowering.numerics import mean
 from dynaxla.lowering.table import Op, rule
-from dynaxla.sizes import Dim
 
 Maybe = Value | None
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import aten, per_axis
 from dynaxla.lowering.table import Op, rule
-from dynaxla.sizes import Dim
 
 Ints = Sequence[int]
 

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import aten, per_axis, shaped
 from dynaxla.lowering.numerics import opaque, true_divide
 from dynaxla.lowering.rules.indexing import checked
 from dynaxla.lowering.rules.resampling import adaptive_windows
 from dynaxla.lowering.table import Op, rule
 from dynaxla.lowering.windows import Window, channels_first, channels_last
-from dynaxla.sizes import Dim
 
 Ints = Sequence[int]
 

@@ -4,16 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Operand, Value
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering import random_bits
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.numerics import opaque
 from dynaxla.lowering.promotion import cast, fill_value
 from dynaxla.lowering.rules.sorting import argsort, search
 from dynaxla.lowering.table import Op, rule
-from dynaxla.sizes import Dim
 
 
 @rule(aten.native_dropout, random=True)

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.ir import sizes
 from dynaxla.lowering import numerics
 from dynaxla.lowering.arguments import aten, axes_of, count_along
 from dynaxla.lowering.promotion import cast

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering import numerics
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.table import Op, rule
-from dynaxla.sizes import Dim
 
 Table = tuple[np.ndarray, np.ndarray]
 """Positions and weights, a row for each output."""

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Sequence
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import at_least_1d, aten, axis_of, flat
 from dynaxla.lowering.numerics import true_divide
 from dynaxla.lowering.promotion import cast, fill_value
 from dynaxla.lowering.rules.arithmetic import floor_divide
 from dynaxla.lowering.rules.indexing import checked, covered_by, rows_of
 from dynaxla.lowering.table import Op, rule
-from dynaxla.sizes import Dim
 
 _COMBINERS: dict[str, hlo.Combiner] = {
     "sum": "add",

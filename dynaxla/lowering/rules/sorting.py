@@ -2,15 +2,16 @@
 
 import math
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Operand, Value
 from dynaxla.hlo.graph import emit_many
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import at_least_1d, aten, axis_of
 from dynaxla.lowering.numerics import bits_of
 from dynaxla.lowering.promotion import cast, common
 from dynaxla.lowering.table import Op, rule
-from dynaxla.sizes import Dim
 
 Pair = tuple[Value, Value]
 

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dynaxla import hlo, sizes
+from dynaxla import hlo
 from dynaxla.hlo import Value
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import aten, axis_of, prims
 from dynaxla.lowering.table import Op, rule
-from dynaxla.sizes import Dim
 
 
 @rule(aten.alias, aten.detach, aten.lift_fresh, aten.alias_copy, aten.detach_copy)

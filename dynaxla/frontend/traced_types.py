@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from dynaxla import sizes
 from dynaxla.compat import symbolic
-from dynaxla.plan import TensorType
-from dynaxla.sizes import Dim
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import TensorType
+from dynaxla.ir.sizes import Dim
 
 _NUMBER_TYPES = (
     (bool, bool | torch.SymBool),

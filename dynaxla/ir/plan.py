@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from dynaxla import sizes
 from dynaxla.compat.operators import Operator
-from dynaxla.sizes import Dim, Shape, Size
+from dynaxla.ir import sizes
+from dynaxla.ir.sizes import Dim, Shape, Size
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,8 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from dynaxla.compat import symbolic
+from dynaxla.frontend.traced_types import is_strided
 from dynaxla.lowering.layouts import CHANNELS_LAST
-from dynaxla.passes.traced_types import is_strided
 
 aten = torch.ops.aten
 

@@ -15,13 +15,14 @@ from dynaxla import events, hlo
 from dynaxla.cache import entry, keys
 from dynaxla.cache.entry import Entry, Header
 from dynaxla.compat import serialized, xla
+from dynaxla.compiler import disk
+from dynaxla.compiler.records import ExecutableRecord
 from dynaxla.errors import CompilationError
+from dynaxla.ir.plan import Segment, Sizing
 from dynaxla.lowering.segment import Module, lower, node_at
 from dynaxla.options import Options, executable_limit
-from dynaxla.plan import Segment, Sizing
-from dynaxla.runtime import disk, forks
+from dynaxla.runtime import forks
 from dynaxla.runtime.flags import compile_flags
-from dynaxla.runtime.records import ExecutableRecord
 
 log = logging.getLogger("dynaxla")
 

@@ -11,11 +11,12 @@ from typing import Any, NoReturn
 
 import torch
 
+from dynaxla.compiler.records import GraphRecord
+from dynaxla.diagnostics import repro
 from dynaxla.errors import VerificationError
-from dynaxla.plan import Graph, Node, TensorType
-from dynaxla.runtime import aten, repro
+from dynaxla.ir.plan import Graph, Node, TensorType
+from dynaxla.runtime import aten
 from dynaxla.runtime.aten import Slots
-from dynaxla.runtime.records import GraphRecord
 from dynaxla.runtime.segment import SegmentRunner
 
 log = logging.getLogger("dynaxla")

@@ -6,9 +6,9 @@ a second process that sees the same sizes asks the disk cache for the same execu
 
 from collections.abc import Callable, Mapping
 
-from dynaxla import sizes
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import Segment, Sizing
 from dynaxla.options import Options
-from dynaxla.plan import Segment, Sizing
 
 # A modest CPU. Only the ratios between these matter much.
 _FLOPS = 100e9

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 import dynaxla
-from dynaxla import sizes
 from dynaxla.compat.operators import Operator
 from dynaxla.errors import DynaxlaError
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import Graph, Node, Plan, TensorType, Var
 from dynaxla.options import Options
-from dynaxla.plan import Graph, Node, Plan, TensorType, Var
 
 _EMBEDDED_BYTES = 1 << 20
 _IMPORTS = """\

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from dynaxla import sizes
 from dynaxla.compat import symbolic
 from dynaxla.compat.operators import is_operator, operator_of
-from dynaxla.passes.source_lines import user_line
-from dynaxla.passes.traced_types import is_strided, size_of, type_of
-from dynaxla.plan import Graph, Node, Place, Plan, SymbolInfo, Var, leaves, map_leaves
-from dynaxla.sizes import Dim
+from dynaxla.frontend.source_lines import user_line
+from dynaxla.frontend.traced_types import is_strided, size_of, type_of
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import Graph, Node, Place, Plan, SymbolInfo, Var, leaves, map_leaves
+from dynaxla.ir.sizes import Dim
 
 aten = torch.ops.aten
 

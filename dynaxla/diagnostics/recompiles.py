@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Mapping
 
 from dynaxla.compat import dynamo, observers
+from dynaxla.compiler.records import ExecutableRecord, GraphRecord, SegmentRecord
 from dynaxla.errors import DynaxlaWarning
+from dynaxla.ir.plan import Segment, Sizing
 from dynaxla.options import Options
-from dynaxla.plan import Segment, Sizing
-from dynaxla.runtime.records import ExecutableRecord, GraphRecord, SegmentRecord
 
 log = logging.getLogger("dynaxla")
 recompiles_log = observers.recompiles_logger()

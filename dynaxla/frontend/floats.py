@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from dynaxla.frontend.float_forms import FORMS, SELECTIONS
+from dynaxla.ir.plan import leaves, map_leaves
 from dynaxla.options import Options
-from dynaxla.passes.float_forms import FORMS, SELECTIONS
-from dynaxla.plan import leaves, map_leaves
 
 _IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "itruediv", "ipow", "imod", "ifloordiv")
 

@@ -14,8 +14,8 @@ from typing import Literal
 
 from dynaxla import events
 from dynaxla.compat.dynamo import Frame
+from dynaxla.ir.plan import Node, Segment, Sizing
 from dynaxla.options import Options
-from dynaxla.plan import Node, Segment, Sizing
 
 _EXECUTABLES_PER_SEGMENT = 256
 

@@ -1,0 +1,1 @@
+"""Getting executables: buckets, the caches and XLA."""

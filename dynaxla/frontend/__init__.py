@@ -1,0 +1,1 @@
+"""From Dynamo's FX graph to a Plan: rewrites around AOTAutograd, and the importer."""
