@@ -28,7 +28,7 @@ def import_graph(module: fx.GraphModule, name: str, input_names: Sequence[str] =
 
 
 def _traced_value(node: fx.Node) -> Any:
-    """The partitioner records no value for the ops that it wraps around a checkpointed draw."""
+    """The partitioner records no value for the ops that it wraps around a checkpointed RNG op."""
     name = getattr(node.target, "__name__", "")
     if "val" not in node.meta and name == "run_and_save_rng_state":
         parts = {user.args[1]: user.meta["val"] for user in node.users}
@@ -80,7 +80,7 @@ class _Importer:
     def _call(self, node: fx.Node) -> Any:
         traced = _traced_value(node)
         target: Any = node.target
-        recomputed = self._is_recomputed(node)
+        rematerialized = self._is_rematerialized(node)
         if target is operator.getitem:
             container, position = self._arguments(node.args, as_sizes=False)
             if isinstance(container, list | tuple):
@@ -97,7 +97,7 @@ class _Importer:
         args, kwargs = self._arguments((node.args, node.kwargs), as_sizes=not op.is_python)
         source = user_line(node)
         many = isinstance(traced, list | tuple)
-        call = Node(op, args, kwargs, (), many, source, recomputed=recomputed)
+        call = Node(op, args, kwargs, (), many, source, rematerialized=rematerialized)
         self.nodes.append(call)
         if traced is None and not node.users:
             return None
@@ -106,7 +106,7 @@ class _Importer:
         results = iter(call.results)
         return map_leaves(lambda _: next(results), traced) if many else call.results[0]
 
-    def _is_recomputed(self, node: fx.Node) -> bool:
+    def _is_rematerialized(self, node: fx.Node) -> bool:
         if not self.gradients.isdisjoint(node.all_input_nodes):
             self.gradients.add(node)
         policy = getattr(node.meta.get("recompute"), "name", "")

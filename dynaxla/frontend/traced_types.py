@@ -21,7 +21,7 @@ def is_strided(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 
 
-def _memory_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+def _physical_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     """Axes by falling stride. Those whose stride says nothing stay where they are."""
     telling = [axis for axis, n in enumerate(shape) if n > 1 and strides[axis] > 0]
     ranked = iter(sorted(telling, key=lambda axis: -strides[axis]))
@@ -62,7 +62,7 @@ def type_of(
         return TensorType(value.dtype, shape, device, tuple(range(len(shape))), dense=False)
     offset = size_of(value.storage_offset(), known)
     lengths, steps = ([sizes.substitute(dim, samples) for dim in dims] for dims in (shape, strides))
-    order = _memory_order(lengths, steps)
+    order = _physical_order(lengths, steps)
     dense = sizes.same(offset, 0) and _is_dense(lengths, steps, order)
     return TensorType(
         value.dtype, shape, device, order, strides, 0 if offset is None else offset, dense

@@ -1,4 +1,4 @@
-"""How a symbolic axis lies in its padded buffer.
+"""The packing of a symbolic axis: where its elements are in its padded buffer.
 
 A plain axis is valid up to a prefix of its capacity. An axis made by merging others keeps each
 factor padded separately, so that merging and splitting stay plain reshapes. Its padding is then
@@ -36,7 +36,7 @@ def as_prefix(dim: Dim) -> Dim:
 def factors_of(shape: Iterable[Dim]) -> list[Dim]:
     """The factors of `shape`, major first, in one normal form.
 
-    A prefix of ``8*s`` lies just as ``[s, 8]`` does, so constants are split off; neighbouring
+    A prefix of ``8*s`` is packed just as ``[s, 8]`` is, so constants are split off; neighbouring
     constants are multiplied and ones are dropped.
     """
     result: list[Dim] = []
@@ -59,14 +59,14 @@ def merge(shape: Iterable[Dim]) -> Dim:
     return total
 
 
-def same_layout(a: Dim, b: Dim) -> bool:
+def same_packing(a: Dim, b: Dim) -> bool:
     if is_interleaved(a) or is_interleaved(b):
         return sizes.same_shape(factors_of([a]), factors_of([b]))
     return sizes.same(a, b)
 
 
 def regroup(shape: Sequence[Dim], target: Sequence[Dim]) -> Shape | None:
-    """Give `target` the layouts under which reshaping `shape` moves nothing, if there are any."""
+    """Give `target` the packings under which reshaping `shape` moves nothing, if there are any."""
     pending = factors_of(shape)
     result = []
     for dim in target:

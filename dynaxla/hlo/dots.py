@@ -11,10 +11,10 @@ FULL_PRECISION = f"precision_config = [{_HIGHEST}, {_HIGHEST}]"
 
 
 def match_axes(a: Value, a_axis: int, b: Value, b_axis: int) -> tuple[Value, Value]:
-    """Give two axes one layout, moving the smaller operand."""
+    """Give two axes one packing, moving the smaller operand."""
     if math.prod(a.extent) < math.prod(b.extent):
-        return padding.relayout(a, a_axis, b.shape[b_axis]), b
-    return a, padding.relayout(b, b_axis, a.shape[a_axis])
+        return padding.repack(a, a_axis, b.shape[b_axis]), b
+    return a, padding.repack(b, b_axis, a.shape[a_axis])
 
 
 def _minor_letter(x: Value, letters: str) -> str:

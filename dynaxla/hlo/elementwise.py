@@ -30,7 +30,7 @@ def _same_type(*operands: Operand) -> list[Value]:
 def _apply(name: str, operands: list[Value], dtype: DType, attributes: str = "") -> Value:
     if len(operands) > 1:
         operands = shapes.broadcast_all(*operands)
-    if order := shapes.lying_order(operands):
+    if order := shapes.physical_order(operands):
         operands = [shapes.transpose(x, order) for x in operands]
     result = emit(name, operands, operands[0].shape, dtype, attributes)
     return shapes.untranspose(result, order) if order else result

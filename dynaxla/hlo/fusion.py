@@ -7,7 +7,7 @@ such a value makes XLA compute it once and store it.
 
 import math
 
-from dynaxla.hlo.graph import Block, Op, Value
+from dynaxla.hlo.graph import Block, Instruction, Value
 from dynaxla.hlo.printer import live_ops
 
 _MOVES = ("broadcast_in_dim", "reshape", "transpose", "slice", "reverse", "iota", "constant")
@@ -32,10 +32,10 @@ def _volume(value: Value) -> int:
     return math.prod(value.extent)
 
 
-def _dear_to_repeat(ops: list[Op]) -> set[Op]:
+def _dear_to_repeat(ops: list[Instruction]) -> set[Instruction]:
     """The ops whose fused loop would read two large arrays, or do a lot for each element."""
-    inputs: dict[Op, set[Op]] = {}
-    work: dict[Op, int] = {}
+    inputs: dict[Instruction, set[Instruction]] = {}
+    work: dict[Instruction, int] = {}
     for op in ops:
         if op.name not in _OWN_LOOP:
             large = {x.op for x in op.operands if 2 * _volume(x) > _volume(op.results[0])}
@@ -51,7 +51,7 @@ def store_shared_values(block: Block) -> None:
     live = live_ops(block)
     ops = [op for op in block.ops if op in live]
     dear = _dear_to_repeat(ops)
-    loops: dict[Op, set[object]] = {op: set() for op in ops}
+    loops: dict[Instruction, set[object]] = {op: set() for op in ops}
     for value in block.results:
         loops.get(value.op, set()).add(value.op)
     rewritten = []
@@ -64,9 +64,9 @@ def store_shared_values(block: Block) -> None:
     block.ops = rewritten[::-1]
 
 
-def _move_behind_barrier(op: Op) -> Op:
+def _move_behind_barrier(op: Instruction) -> Instruction:
     """Turn `op` into a barrier, which its readers keep, on a new op that does the work."""
-    work = Op(op.name, op.operands, op.attributes, op.regions, (), op.location, op.detail)
+    work = Instruction(op.name, op.operands, op.attributes, op.regions, (), op.location, op.detail)
     work.results = [Value(work, r.index, r.shape, r.dtype) for r in op.results]
     op.name, op.operands, op.attributes, op.regions = "optimization_barrier", work.results, "", ()
     return work

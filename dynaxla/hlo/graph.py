@@ -1,4 +1,4 @@
-"""Values, ops and blocks, and the builder that collects them."""
+"""Values, instructions and blocks, and the builder that collects them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from dynaxla.ir.sizes import Dim, Shape, Size
 
 
 @dataclass(slots=True, eq=False)
-class Op:
+class Instruction:
+    """One StableHLO operation."""
+
     name: str
     operands: Sequence[Value] = ()
     attributes: str = ""
@@ -47,7 +49,7 @@ class Value:
 
     __slots__ = ("dtype", "extent", "index", "op", "shape", "weak")
 
-    def __init__(self, op: Op, index: int, shape: Sequence[Dim], dtype: DType) -> None:
+    def __init__(self, op: Instruction, index: int, shape: Sequence[Dim], dtype: DType) -> None:
         self.op = op
         self.index = index
         self.shape: Shape = tuple(shape)
@@ -71,7 +73,7 @@ class Value:
     def labelled(self, shape: Sequence[Dim]) -> Value:
         """The same buffer, read as having `shape`."""
         value = Value(self.op, self.index, shape, self.dtype)
-        assert value.extent == self.extent, f"{shape} does not lie in {self.extent}"
+        assert value.extent == self.extent, f"{shape} does not fit {self.extent}"
         return value
 
     @property
@@ -110,12 +112,12 @@ Type: TypeAlias = tuple[Sequence[Dim], DType]
 @dataclass(eq=False)
 class Block:
     arguments: list[Value] = field(default_factory=list)
-    ops: list[Op] = field(default_factory=list)
+    ops: list[Instruction] = field(default_factory=list)
     results: Sequence[Value] = ()
-    emitted: dict[tuple[Any, ...], Op] = field(default_factory=dict)
+    emitted: dict[tuple[Any, ...], Instruction] = field(default_factory=dict)
 
     def add_argument(self, shape: Sequence[Dim], dtype: DType) -> Value:
-        op = Op("argument")
+        op = Instruction("argument")
         op.results = [Value(op, 0, shape, dtype)]
         self.arguments.append(op.results[0])
         return op.results[0]
@@ -165,16 +167,19 @@ def emit_many(
     regions: Sequence[Block] = (),
     detail: Any = None,
 ) -> list[Value]:
-    """Append an op, or find its twin. A bare `name` is in the stablehlo dialect."""
+    """Append an instruction, or reuse an equal one (CSE).
+
+    A bare `name` is in the stablehlo dialect.
+    """
     current = builder()
-    op = Op(name, operands, attributes, regions, (), current.location, detail)
+    op = Instruction(name, operands, attributes, regions, (), current.location, detail)
     op.results = results = [Value(op, i, shape, dtype) for i, (shape, dtype) in enumerate(types)]
     if not regions and name != "optimization_barrier":
         inputs = tuple((operand.op, operand.index) for operand in operands)
         key = name, inputs, attributes, tuple((r.extent, r.dtype) for r in results)
-        twin = current.block.emitted.setdefault(key, op)
-        if twin is not op:
-            return [Value(twin, r.index, r.shape, r.dtype) for r in results]
+        earlier = current.block.emitted.setdefault(key, op)
+        if earlier is not op:
+            return [Value(earlier, r.index, r.shape, r.dtype) for r in results]
     current.block.ops.append(op)
     return results
 

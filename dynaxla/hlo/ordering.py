@@ -4,14 +4,14 @@ Nothing depends on such a dot, so XLA's scheduler leaves it to the end and keeps
 every activation until then. A barrier makes the next dot wait for it.
 """
 
-from dynaxla.hlo.graph import Block, Op, Value
+from dynaxla.hlo.graph import Block, Instruction, Value
 from dynaxla.hlo.printer import live_ops
 
 _HEAVY = ("dot_general", "convolution")
 
 
-def _barrier(values: list[Value]) -> Op:
-    op = Op("optimization_barrier", values)
+def _barrier(values: list[Value]) -> Instruction:
+    op = Instruction("optimization_barrier", values)
     op.results = [Value(op, index, x.shape, x.dtype) for index, x in enumerate(values)]
     return op
 
@@ -25,7 +25,7 @@ def _is_computed(x: Value) -> bool:
 def finish_leaves_early(block: Block) -> None:
     live = live_ops(block)
     ops = [op for op in block.ops if op in live]
-    feeds_heavy: set[Op] = set()
+    feeds_heavy: set[Instruction] = set()
     for op in reversed(ops):
         if op.name in _HEAVY or op.regions[1:] or op in feeds_heavy:
             feeds_heavy.update(x.op for x in op.operands)

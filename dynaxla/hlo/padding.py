@@ -1,4 +1,4 @@
-"""What makes padding invisible: true sizes as values, masks, and changes of layout.
+"""What makes padding invisible: true sizes as values, masks, and changes of packing.
 
 Padding may hold anything, NaN included. It is replaced with `select` before it could reach a
 result, and never multiplied away.
@@ -109,7 +109,7 @@ def mask(x: Value, along: Iterable[int], fill: Value | float) -> Value:
     if inside is None:
         return x
     if x.op.name == "transpose":
-        # Mask it as it lies, so that the transpose can still cancel or fold into a dot.
+        # Mask it in physical order, so that the transpose can still cancel or fold into a dot.
         order = x.op.detail
         stored = x.op.operands[0].labelled([x.shape[order.index(a)] for a in range(x.ndim)])
         masked = mask(stored, [order[axis] for axis in along], fill)
@@ -123,10 +123,10 @@ def fit(x: Value, axis: int, dim: Dim) -> Value:
     return static.slice_axis(static.grow(x, axis, axes.capacity(dim)), axis, 0, dim)
 
 
-def relayout(x: Value, axis: int, dim: Dim) -> Value:
-    """Lay `axis` out as `dim`, which has the same true size."""
+def repack(x: Value, axis: int, dim: Dim) -> Value:
+    """Pack `axis` as `dim`, which has the same true size."""
     current = x.shape[axis]
-    if axes.same_layout(current, dim):
+    if axes.same_packing(current, dim):
         return x
     if isinstance(current, int) and isinstance(dim, int):
         raise ValueError(f"axis {axis} of {x} should have size {dim}")
@@ -145,16 +145,16 @@ def relayout(x: Value, axis: int, dim: Dim) -> Value:
 
 
 def align(x: Value, shape: Sequence[Dim]) -> Value:
-    """Lay `x` out as `shape`, which has the same true sizes."""
+    """Pack `x` as `shape`, which has the same true sizes."""
     if x.ndim != len(shape):
         raise ValueError(f"{x} should have shape {list(shape)}")
     for axis, dim in enumerate(shape):
-        x = relayout(x, axis, dim)
+        x = repack(x, axis, dim)
     return x
 
 
 def compact(x: Value, along: Iterable[int]) -> Value:
     """Move all padding of the axes `along` to their ends, for an op that cares about position."""
     for axis in along:
-        x = relayout(x, axis, axes.as_prefix(x.shape[axis]))
+        x = repack(x, axis, axes.as_prefix(x.shape[axis]))
     return x

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from dynaxla.hlo.graph import Block, Op, Value
+from dynaxla.hlo.graph import Block, Instruction, Value
 
 
 def type_of(value: Value) -> str:
@@ -14,8 +14,12 @@ def _types(values: Sequence[Value]) -> str:
     return ", ".join(map(type_of, values))
 
 
-def live_ops(block: Block) -> set[Op]:
-    live: set[Op] = set()
+def _qualified(name: str) -> str:
+    return name if "." in name else f"stablehlo.{name}"
+
+
+def live_ops(block: Block) -> set[Instruction]:
+    live: set[Instruction] = set()
     pending = [value.op for value in block.results]
     while pending:
         op = pending.pop()
@@ -29,10 +33,10 @@ def live_ops(block: Block) -> set[Op]:
 class _Printer:
     def __init__(self, main: Block) -> None:
         self.live = live_ops(main)
-        self.numbers: dict[Op, int] = {}
+        self.numbers: dict[Instruction, int] = {}
         self.lines: list[str] = []
 
-    def define(self, op: Op) -> str:
+    def define(self, op: Instruction) -> str:
         self.numbers[op] = len(self.numbers)
         return f"%{self.numbers[op]}"
 
@@ -54,8 +58,8 @@ class _Printer:
             f'{indent}"{terminator}"({self.names(results)}) : ({_types(results)}) -> ()'
         )
 
-    def op(self, op: Op, indent: str) -> None:
-        name = op.name if "." in op.name else f"stablehlo.{op.name}"
+    def op(self, op: Instruction, indent: str) -> None:
+        name = _qualified(op.name)
         arity = f":{len(op.results)}" if len(op.results) > 1 else ""
         line = f'{indent}{self.define(op)}{arity} = "{name}"({self.names(op.operands)})'
         for position, region in enumerate(op.regions):

@@ -27,13 +27,13 @@ def iota(shape: Sequence[Dim], axis: int, dtype: DType = dtypes.i64) -> Value:
 
 
 def broadcast_in_dim(x: Value, shape: Sequence[Dim], dims: Sequence[int]) -> Value:
-    """Broadcast to `shape`, axis `i` becoming axis ``dims[i]``. Axes keep the layout of `x`."""
+    """Broadcast to `shape`, axis `i` becoming axis ``dims[i]``. Axes keep the packing of `x`."""
     result = list(shape)
     for axis, target in enumerate(dims):
         if sizes.same(x.shape[axis], shape[target]):
             result[target] = x.shape[axis]
         elif not sizes.same(x.shape[axis], 1):
-            x = padding.relayout(x, axis, shape[target])
+            x = padding.repack(x, axis, shape[target])
     if sizes.same_shape(x.shape, result) and list(dims) == list(range(x.ndim)):
         return x
     return static.broadcast(x, result, dims)
@@ -44,14 +44,14 @@ def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
 
 
 def _is_spread(x: Value, axis: int) -> bool:
-    """Whether `x` only repeats itself along `axis`, so that any layout suits it."""
+    """Whether `x` only repeats itself along `axis`, so that any packing suits it."""
     if x.op.name != "broadcast_in_dim":
         return False
     return axis not in x.op.detail or x.op.operands[0].extent[x.op.detail.index(axis)] == 1
 
 
 def broadcast_shape(values: Sequence[Value]) -> Shape:
-    """The common shape, laid out as the largest operand that has a layout to lose."""
+    """The common shape, packed as the largest operand that has a packing to lose."""
     rank = max(value.ndim for value in values)
     shape: list[Dim] = [1] * rank
     settled = [False] * rank
@@ -64,8 +64,8 @@ def broadcast_shape(values: Sequence[Value]) -> Shape:
 
 
 def conform(x: Value, shape: Sequence[Dim]) -> Value:
-    """Broadcast to `shape` and take on its very layout."""
-    if len(shape) == x.ndim and all(map(axes.same_layout, x.shape, shape)):
+    """Broadcast to `shape` and take on its very packing."""
+    if len(shape) == x.ndim and all(map(axes.same_packing, x.shape, shape)):
         return x
     x = broadcast_to(x, shape)
     for axis, dim in enumerate(shape):
@@ -94,8 +94,8 @@ def transpose(x: Value, permutation: Sequence[int]) -> Value:
     return emit("transpose", [x], shape, x.dtype, attributes, (), tuple(order))
 
 
-def lying_order(values: Sequence[Value]) -> list[int] | None:
-    """A transposition under which an op on `values` is best done, and then undone.
+def physical_order(values: Sequence[Value]) -> list[int] | None:
+    """The major-to-minor order of `values` before their transposes; an op is best done in it.
 
     Transposes thus sink through the ops between two convolutions, meet, and cancel.
     """
@@ -130,7 +130,7 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
         row = math.gcd(old[-1], new[-1])
         old[-1], new[-1] = old[-1] // row, new[-1] // row
     rows = static.reshape(x, [axes.merge(old), row])
-    return static.reshape(padding.relayout(rows, 0, axes.merge(new)), shape)
+    return static.reshape(padding.repack(rows, 0, axes.merge(new)), shape)
 
 
 def unsqueeze(x: Value, axis: int) -> Value:
@@ -158,7 +158,7 @@ def narrow(x: Value, axis: int, start: Dim | Value, length: Dim, step: int = 1) 
     """`length` elements of `axis`, `step` apart, from `start` on. They must all lie within `x`."""
     if sizes.same(start, 0) and sizes.same(length, x.shape[axis]) and step == 1:
         return x
-    if order := lying_order([x]):
+    if order := physical_order([x]):
         stored = transpose(x, order)
         return untranspose(narrow(stored, order.index(axis % x.ndim), start, length, step), order)
     x, length = padding.compact(x, [axis]), axes.as_prefix(length)
@@ -196,7 +196,7 @@ def update_slice(x: Value, axis: int, start: Dim | Value, update: Value) -> Valu
 
 def concatenate(values: Sequence[Value], axis: int) -> Value:
     axis %= values[0].ndim
-    if order := lying_order(values):
+    if order := physical_order(values):
         joined = _concatenate([transpose(x, order) for x in values], order.index(axis))
         return untranspose(joined, order)
     return _concatenate(values, axis)
@@ -242,7 +242,7 @@ def reverse(x: Value, along: Sequence[int]) -> Value:
 
 def pad(x: Value, fill: Value | Number, widths: Sequence[Sequence[Dim]]) -> Value:
     """Pad each axis by (before, after) or (before, after, between). Negative widths crop."""
-    if order := lying_order([x]):
+    if order := physical_order([x]):
         return untranspose(pad(transpose(x, order), fill, [widths[a] for a in order]), order)
     scalar = fill if isinstance(fill, Value) else static.constant(fill, x.dtype)
     fixed = [(0, 0, 0)] * x.ndim

@@ -20,7 +20,7 @@ class TensorType:
     shape: Shape
     device: str
     order: tuple[int, ...]
-    """The axes as they lie in memory, major first."""
+    """The physical order of the axes, major to minor: XLA's ``minor_to_major``, reversed."""
     strides: Shape | None = None
     """As traced; None where they depend on something that the graph cannot compute."""
     offset: Dim = 0
@@ -89,7 +89,7 @@ class Node:
     """The symbols whose concrete values its rule needs."""
     after: Sequence[Var] = ()
     """Values that it waits for, although it does not read them."""
-    recomputed: bool = False
+    rematerialized: bool = False
     """Part of a checkpointed forward pass, repeated in backward."""
 
     def arguments(self) -> Iterator[Any]:
@@ -109,13 +109,13 @@ class Node:
         names = shape_symbols([*self.reads(), *self.results])
         return names.union(*(n.shape_symbols() for g in self.subgraphs() for n in g.nodes))
 
-    def layout_symbols(self) -> set[str]:
+    def stride_symbols(self) -> set[str]:
         """The symbols in the strides and offsets of what it reads and returns."""
         types = [v.type for v in (*self.reads(), *self.results) if isinstance(v.type, TensorType)]
         return sizes.symbols_of(*(dim for t in types for dim in (*(t.strides or ()), t.offset)))
 
     def symbols(self) -> set[str]:
-        return self.argument_symbols() | self.shape_symbols() | self.layout_symbols()
+        return self.argument_symbols() | self.shape_symbols() | self.stride_symbols()
 
     def subgraphs(self) -> list[Graph]:
         return [leaf for leaf in self.arguments() if isinstance(leaf, Graph)]
@@ -125,11 +125,11 @@ class Node:
         return self.op.mutates or self.place is Place.WRITE_BACK
 
     @property
-    def draws(self) -> bool:
-        """Whether it takes numbers from a generator of torch's."""
+    def uses_rng(self) -> bool:
+        """Whether it advances one of torch's random number generators (RNG)."""
         if self.op.is_random or self.op.name.endswith("_rng_state"):
             return self.seed is None
-        return any(node.draws for graph in self.subgraphs() for node in graph.nodes)
+        return any(node.uses_rng for graph in self.subgraphs() for node in graph.nodes)
 
     def describe(self) -> str:
         return f"{self.op.name} at {self.source}" if self.source else self.op.name

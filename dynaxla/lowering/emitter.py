@@ -102,7 +102,7 @@ def _is_empty(result: Traced | None) -> bool:
 
 
 def _coerce(value: hlo.Value, traced: Traced) -> hlo.Value:
-    """Give `value` the traced dtype and sizes, but keep its layout."""
+    """Give `value` the traced dtype and sizes, but keep its packing."""
     if value.ndim != len(traced.shape):
         raise ValueError(f"the rule returned {value} for a result of shape {list(traced.shape)}")
     pairs = zip(value.shape, traced.shape, strict=True)

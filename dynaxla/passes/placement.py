@@ -71,7 +71,7 @@ class _Placer:
             return Place.HOST, ""
         if node.op.mutates and node.op.is_builtin and not self.options.functionalize:
             return Place.REQUESTED, "functionalize=False keeps it in place"
-        if node.draws and self.options.random == "eager":
+        if node.uses_rng and self.options.random == "eager":
             return Place.REQUESTED, "random='eager' draws in ATen"
         if node.op.is_view and self._must_view_real_memory(node):
             return Place.HOST, ""
@@ -98,7 +98,7 @@ class _Placer:
             raise Unsupported(f"its tensors are on {device}")
         if node.results and not any(isinstance(v.type, TensorType) for v in node.results):
             raise Unsupported("its result is not a strided tensor of known size")
-        if not (node.shape_symbols() | node.layout_symbols()) <= self.known_symbols:
+        if not (node.shape_symbols() | node.stride_symbols()) <= self.known_symbols:
             raise Unsupported("the size of its result depends on data")
         return try_lowering(node, self.plan.symbols, device)
 

@@ -10,10 +10,10 @@ from dynaxla.passes.placement import device_of
 
 
 def _keeps_its_order(node: Node) -> bool:
-    """Draws share a generator; custom ops and collectives may have effects that we cannot see."""
+    """Random ops share the RNG; custom ops and collectives may have effects that we cannot see."""
     if node.place in (Place.FALLBACK, Place.REQUESTED) and not node.op.is_builtin:
         return True
-    return node.draws or node.op.name.endswith("draw_seed")
+    return node.uses_rng or node.op.name.endswith("_seed")
 
 
 def _dependencies(plan: Plan) -> dict[Node, set[Node]]:

@@ -90,7 +90,7 @@ def test_long_sums_do_not_drift(shape):
     np.testing.assert_allclose(got, x.sum(0, dtype=np.float64), rtol=1e-5)
 
 
-def test_dead_ops_are_left_out_and_twins_merged():
+def test_dead_ops_are_left_out_and_common_subexpressions_merged():
     with hlo.Builder().active() as builder:
         x = builder.main.add_argument([2], hlo.f32)
         hlo.log(x)

@@ -1,4 +1,4 @@
-"""Keep checkpointing's recomputation where autograd put it.
+"""Keep the rematerialization of checkpointed activations where autograd put it.
 
 What backward recomputes depends on no gradient, so XLA is free to do all of it first, and would
 hold as much memory as if nothing had been checkpointed. Each stretch of it is made to wait for
@@ -9,20 +9,20 @@ from dynaxla.ir.plan import Place, Plan, Var
 from dynaxla.options import Options
 
 
-def hold_back(plan: Plan, options: Options) -> None:
-    if not any(node.recomputed for node in plan.graph.nodes):
+def delay(plan: Plan, options: Options) -> None:
+    if not any(node.rematerialized for node in plan.graph.nodes):
         return
     bases: dict[Var, Var] = {}
-    recomputed: set[Var] = set()
+    rematerialized: set[Var] = set()
     unread: dict[Var, None] = {}
     for node in plan.graph.nodes:
         reads = [bases.get(var, var) for var in node.reads()]
         if node.place is Place.VIEW:
             bases.update(dict.fromkeys(node.results, reads[0]))
-        elif node.place is Place.XLA and node.recomputed:
-            if recomputed.isdisjoint(reads):
+        elif node.place is Place.XLA and node.rematerialized:
+            if rematerialized.isdisjoint(reads):
                 node.after = tuple(unread)
-            recomputed.update(node.results)
+            rematerialized.update(node.results)
         elif node.place is Place.XLA:
             unread = {var: None for var in unread if var not in reads}
             unread.update(dict.fromkeys(var for var in node.results if var.type))

@@ -1,0 +1,66 @@
+"""Give each random op that XLA can run a seed, taken from torch's RNG on the host."""
+
+import dataclasses
+
+import torch
+
+from dynaxla.compat.operators import operator_of
+from dynaxla.errors import Unsupported
+from dynaxla.ir.plan import Node, Place, Plan, Var
+from dynaxla.lowering.segment import try_lowering
+from dynaxla.lowering.table import RULES
+from dynaxla.options import Options
+from dynaxla.passes.placement import device_of
+
+
+def next_seed(device: str, generator: torch.Generator | None = None) -> int:
+    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+
+
+def save_state_and_next_seed(device: str) -> tuple[torch.Tensor, int]:
+    if device == "cpu":
+        return torch.get_rng_state(), next_seed(device)
+    return torch.get_device_module(device).get_rng_state(device), next_seed(device)
+
+
+def replayed_seed(device: str, state: torch.Tensor) -> int:
+    return next_seed(device, torch.Generator(device).set_state(state))
+
+
+def _split(node: Node, seed: Var) -> tuple[Node, Node] | None:
+    """The host step that makes `seed`, and the op that uses it.
+
+    Checkpointing wraps a random op in ops that save and restore the generator's state; with those
+    around the seed alone, its rematerialization in backward gets the seed that forward had.
+    """
+    seeded = dataclasses.replace(node, seed=seed)
+    function, extra, results = next_seed, [], [seed]
+    if node.op.name == "higher_order.run_and_save_rng_state":
+        seeded.op, *seeded.args = node.args
+        state, *seeded.results = node.results
+        seeded.returns_many = len(seeded.results) > 1
+        function, results = save_state_and_next_seed, [state, seed]  # type: ignore[assignment]
+    elif node.op.name == "higher_order.run_with_rng_state":
+        state, seeded.op, *seeded.args = node.args
+        function, extra = replayed_seed, [state]  # type: ignore[assignment]
+    if seeded.op.name not in RULES or not RULES[seeded.op.name].random:
+        return None
+    args = [device_of(seeded), *extra]
+    return Node(
+        operator_of(function), args, {}, results, len(results) > 1, place=Place.HOST
+    ), seeded
+
+
+def insert(plan: Plan, options: Options) -> None:
+    if options.random == "eager":
+        return
+    nodes: list[Node] = []
+    for node in plan.graph.nodes:
+        pair = _split(node, plan.new_var(int)) if node.uses_rng else None
+        if pair:
+            try:
+                try_lowering(pair[1], plan.symbols, device_of(pair[1]))
+            except Unsupported as declined:
+                node.place, node.reason, pair = Place.FALLBACK, str(declined), None
+        nodes.extend(pair or [node])
+    plan.graph.nodes = nodes
