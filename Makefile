@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint format bench conformance matrix matrix-newest matrix-oldest
+.PHONY: demo test lint format bench conformance fuzz matrix matrix-newest matrix-oldest
 
 demo: $(READY)
 	$(BIN)/python examples/embed_sentences.py
@@ -28,6 +28,9 @@ bench: $(READY)
 
 conformance: $(READY)
 	$(BIN)/python -m tests.conformance $(ARGS)
+
+fuzz: $(READY)
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 # All three sets run, even if one fails.
 matrix:
