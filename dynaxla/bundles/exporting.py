@@ -210,7 +210,7 @@ class _Exporter:
             spec = by_name.get(name) or by_name[name.replace("[", "_", 1).replace("]", "", 1)]
             return spec["number"] if axis is None else spec["shape"][axis]
 
-        asserts = [n for n in self.plan.graph.nodes if n.op.name.startswith("aten._assert_scalar")]
+        asserts = [n for n in self.plan.graph.nodes if n.op.packet == "aten._assert_scalar"]
         found = [translation.guard(source, length) for source in self.guards]
         found += [self.translator.number(node.args[0]) for node in asserts]
         return list({repr(c): c for c in found if not _is_trivial(c)}.values())

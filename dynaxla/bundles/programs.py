@@ -79,7 +79,9 @@ def plan_for(program: ExportedProgram, name: str) -> Plan:
     """A Plan with one segment, which takes and returns row-major tensors."""
     plan = import_graph(program.graph_module, name)
     # The signature fixes every dtype and device, and these would pull their operands out of XLA.
-    plan.graph.nodes = [n for n in plan.graph.nodes if "_assert_tensor_metadata" not in n.op.name]
+    plan.graph.nodes = [
+        n for n in plan.graph.nodes if n.op.packet != "aten._assert_tensor_metadata"
+    ]
     plan.graph.outputs = [_as_result(plan, output) for output in plan.graph.outputs]
     try:
         pipeline.run(plan, Options(fallback="error"))

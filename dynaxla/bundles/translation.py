@@ -64,7 +64,7 @@ class Translator:
     def _host_step(self, node: Node) -> Expression:
         if node.op.name == "aten.sym_size.int":
             return self.number(node.args[0].tensor.shape[node.args[1]])
-        function = _function(node.op.name.rpartition(":")[2])
+        function = _function(node.op.function.__name__) if node.op.is_python else None
         if function is None:
             raise BundleError(f"{node.describe()} runs on the host, which a bundle cannot do")
         return [function, *map(self.number, node.args)]

@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 from torch._guards import TracingContext
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
 from dynaxla.compat.artifacts import torch_cache_folder
+from dynaxla.compat.operators import is_custom
 
 try:
     from torch._functorch import config
@@ -76,11 +76,6 @@ def _shape_env() -> Any:
     return getattr(getattr(TracingContext.try_get(), "fake_mode", None), "shape_env", None)
 
 
-def _is_custom(target: Any) -> bool:
-    name = str(target) if isinstance(target, OpOverload | OpOverloadPacket) else "aten."
-    return not name.startswith(("aten.", "prims."))
-
-
 def obstacle(module: GraphModule, example_inputs: Sequence[Any]) -> str:
     """Why the graph must be traced anew; empty if it need not be."""
     try:
@@ -105,7 +100,7 @@ def _obstacle_in_torch() -> str:
 def _obstacle_in_graph(module: GraphModule) -> str:
     for graph in (m for m in module.modules() if isinstance(m, GraphModule)):
         for node in graph.graph.nodes:
-            if _is_custom(node.target):
+            if is_custom(node.target):
                 return f"the definition of {node.target} could change unnoticed"
             if node.op == "call_module" or (
                 node.op == "get_attr"

@@ -12,8 +12,7 @@ import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket, _higher_order_ops
 from torch.utils._python_dispatch import _disable_current_modes
 
-# Aliases that their schemas hide from autograd.
-_UNDECLARED_VIEWS = ("aten._unsafe_view.default", "aten.unsafe_split.Tensor")
+_BUILTIN_NAMESPACES = ("aten", "prims")
 
 
 @dataclass(frozen=True)
@@ -26,22 +25,22 @@ class Parameter:
 
 
 class Operator:
-    """Something that a graph calls: an ATen op, a higher-order op or a Python function."""
+    """Something that a graph calls: an ATen op, a higher-order op or a Python function.
+
+    This holds what the schema says. To ask what the op does, use `ir.traits`.
+    """
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.name = name
         self.function = function
         schema = function._schema if isinstance(function, OpOverload) else None
         self.is_python = not isinstance(function, OpOverload | HigherOrderOperator)
-        self.is_builtin = name.startswith(("aten.", "prims."))
-        self.mutates = schema is not None and schema.is_mutable
-        self.is_view = not self.mutates and (
-            getattr(function, "is_view", False) is True or name in _UNDECLARED_VIEWS
-        )
-        self.is_random = schema is not None and (
-            torch.Tag.nondeterministic_seeded in function.tags  # type: ignore[attr-defined]
-            and "attention" not in name
-        )
+        self.namespace = "" if self.is_python else name.partition(".")[0]
+        self.packet = name if schema is None else name.rpartition(".")[0]
+        """The name without the overload, as in ``aten.add``."""
+        self.is_builtin = self.namespace in _BUILTIN_NAMESPACES
+        self.returns_alias = getattr(function, "is_view", False) is True
+        self.is_seeded = torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
         arguments = schema.arguments if schema else []
         self.parameters = [
             Parameter(
@@ -81,13 +80,21 @@ def named(name: str) -> Operator:
     if ":" in name:
         module, attribute = name.split(":")
         return operator_of(getattr(importlib.import_module(module), attribute))
-    if name.startswith("higher_order."):
-        return operator_of(_higher_order_ops[name.removeprefix("higher_order.")])
-    return operator_of(functools.reduce(getattr, name.split("."), torch.ops))
+    namespace, *path = name.split(".")
+    if namespace == "higher_order":
+        return operator_of(_higher_order_ops[path[0]])
+    return operator_of(functools.reduce(getattr, [namespace, *path], torch.ops))
 
 
 def is_operator(candidate: object) -> bool:
     return isinstance(candidate, OpOverload | HigherOrderOperator)
+
+
+def is_custom(target: object) -> bool:
+    """Whether it is an overload or a packet from outside ATen."""
+    if isinstance(target, OpOverloadPacket):
+        target = getattr(target, target.overloads()[0])
+    return isinstance(target, OpOverload) and target.namespace not in _BUILTIN_NAMESPACES
 
 
 def overloads(op: Any) -> list[Any]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from dynaxla.compat import catalog
 from dynaxla.compat.operators import named, operator_of
+from dynaxla.ir import traits
 from dynaxla.lowering.decompositions import decompositions
 from dynaxla.lowering.table import RULES
 
@@ -23,7 +24,8 @@ class Support:
 
 def _support(name: str) -> Support:
     if name in RULES:
-        return Support(name, "lowered", f"by {RULES[name].function.__module__}")
+        function = RULES[name].function
+        return Support(name, "lowered", f"by {getattr(function, 'func', function).__module__}")
     op = named(name)
     if op.function in decompositions():
         return Support(name, "decomposed", "by dynaxla, into other ops")
@@ -31,9 +33,9 @@ def _support(name: str) -> Support:
         return Support(name, "decomposed", "by torch, into other ops")
     namespace, packet, overload = name.split(".")
     pure = f"{namespace}.{packet.removesuffix('_')}.{overload}"
-    if op.mutates and pure != name and pure in catalog.overload_names(namespace):
+    if traits.of(op).mutating and pure != name and pure in catalog.overload_names(namespace):
         return Support(name, _support(pure).status, f"as {pure}")
-    if op.is_view:
+    if traits.of(op).view:
         return Support(name, "aten", "a view, which copies nothing")
     return Support(name, "aten", "it has no rule, so it runs between XLA segments")
 

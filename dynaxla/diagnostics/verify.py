@@ -64,7 +64,7 @@ def difference(got: Any, want: Any, scale: float = 0.0) -> str:
 
 def _is_undetermined(node: Node) -> bool:
     """XLA draws other numbers than eager does, and uninitialized memory holds anything."""
-    return node.seed is not None or "empty" in node.op.name
+    return node.seed is not None or node.traits.uninitialized
 
 
 def _operand_scale(node: Node, slots: Slots) -> float:

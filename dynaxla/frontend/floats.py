@@ -17,7 +17,10 @@ from dynaxla.frontend.float_forms import FORMS, SELECTIONS
 from dynaxla.ir.plan import leaves, map_leaves
 from dynaxla.options import Options
 
-_IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "itruediv", "ipow", "imod", "ifloordiv")
+_FOREACH = {f"_foreach_{name}": name for name in FORMS}
+_IN_PLACE = {f"{name}_": name for name in (*FORMS, *_FOREACH)} | {
+    f"i{name}": name for name in ("add", "sub", "mul", "truediv", "pow", "mod", "floordiv")
+}
 
 
 def _example(argument: Any) -> Any:
@@ -35,9 +38,7 @@ def _name(node: fx.Node) -> tuple[str, bool]:
     # A custom op may have any name.
     if module.partition(".")[0] not in ("torch", "_operator") or module.startswith("torch._ops"):
         return "", False
-    if name in _IN_PLACE_OPERATORS:
-        return name[1:], True
-    return name.removesuffix("_"), name.endswith("_")
+    return _IN_PLACE.get(name, name), name in _IN_PLACE
 
 
 class _Rewriter:
@@ -72,8 +73,8 @@ class _Rewriter:
     def rewrite(self, node: fx.Node) -> None:
         name, in_place = _name(node)
         args, kwargs = list(node.args), dict(node.kwargs)
-        if name.startswith("_foreach_"):
-            self._unroll(node, name.removeprefix("_foreach_"), args, kwargs, in_place)
+        if name in _FOREACH:
+            self._unroll(node, _FOREACH[name], args, kwargs, in_place)
             return
         if name == "where" and node.op == "call_method":
             args[:2] = args[1::-1]
@@ -88,7 +89,7 @@ class _Rewriter:
     def _unroll(
         self, node: fx.Node, name: str, args: list[Any], kwargs: dict[str, Any], in_place: bool
     ) -> None:
-        if name.startswith("addc") and len(args) == 4:
+        if name in ("addcmul", "addcdiv") and len(args) == 4:
             kwargs["value"] = args.pop()
         picks = {user.args[1]: user for user in node.users if user.target is operator.getitem}
         if _bind(name, args, kwargs) is None or len(picks) != len(node.users):

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from dynaxla.compat.operators import Operator
-from dynaxla.ir import sizes
+from dynaxla.ir import sizes, traits
 from dynaxla.ir.sizes import Dim, Shape, Size
+from dynaxla.ir.traits import Traits
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,13 +122,17 @@ class Node:
         return [leaf for leaf in self.arguments() if isinstance(leaf, Graph)]
 
     @property
+    def traits(self) -> Traits:
+        return traits.of(self.op)
+
+    @property
     def mutates(self) -> bool:
-        return self.op.mutates or self.place is Place.WRITE_BACK
+        return self.traits.mutating or self.place is Place.WRITE_BACK
 
     @property
     def uses_rng(self) -> bool:
         """Whether it advances one of torch's random number generators (RNG)."""
-        if self.op.is_random or self.op.name.endswith("_rng_state"):
+        if self.traits.random:
             return self.seed is None
         return any(node.uses_rng for graph in self.subgraphs() for node in graph.nodes)
 

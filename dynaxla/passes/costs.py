@@ -5,8 +5,6 @@ from dynaxla.ir.plan import Cost, Node, Place, Plan, TensorType, Var
 from dynaxla.ir.sizes import Dim
 from dynaxla.options import Options
 
-_LOOKUPS = ("aten.embedding.default", "aten.index_select.default", "aten.index.Tensor")
-
 
 def _elements(var: Var) -> Dim:
     return sizes.numel(var.type.shape) if isinstance(var.type, TensorType) else 0
@@ -17,18 +15,12 @@ def _bytes(var: Var) -> Dim:
 
 
 def _multiply_adds(node: Node) -> Dim:
-    name = node.op.name.split(".")[1]
-    if name in ("mm", "bmm", "addmm", "baddbmm"):
-        return _elements(node.results[0]) * node.args[-1].tensor.shape[-2]
-    if name == "convolution":
-        return _elements(node.results[0]) * sizes.numel(node.args[1].tensor.shape[1:])
-    if name == "convolution_backward":
-        return 2 * _elements(node.args[0]) * sizes.numel(node.args[2].tensor.shape[1:])
-    if "attention" in name:
-        backward = name.endswith("backward")
-        query, key = node.args[backward : backward + 2]
-        return (5 if backward else 2) * _elements(query) * key.tensor.shape[-2]
-    return 0
+    count = node.traits.multiply_adds
+    if count is None:
+        return 0
+    operands = [var.type.shape for var in node.reads() if isinstance(var.type, TensorType)]
+    result = node.results[0].type
+    return count(operands, result.shape if isinstance(result, TensorType) else ())
 
 
 def estimate(plan: Plan, options: Options) -> None:
@@ -36,7 +28,7 @@ def estimate(plan: Plan, options: Options) -> None:
         if not segment.sizing:
             continue
         computed = [node for node in segment.nodes if node.place is Place.XLA]
-        tables = {node.args[0] for node in computed if node.op.name in _LOOKUPS}
+        tables = {node.args[0] for node in computed if node.traits.lookup}
         segment.cost = Cost(
             flops=2 * sum(map(_multiply_adds, computed)),
             weight_bytes=sum(_bytes(var) for var in segment.inputs if var not in tables),

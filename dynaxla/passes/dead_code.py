@@ -7,7 +7,7 @@ from dynaxla.options import Options
 
 
 def _is_removable(node: Node) -> bool:
-    if not node.results or node.op.mutates or node.op.is_random:
+    if not node.results or node.traits.mutating or node.traits.random:
         return False
     if node.op.is_python:
         return node.results[0].type in (int, float, bool)

@@ -12,9 +12,6 @@ from dynaxla.options import Options
 from dynaxla.passes.placement import device_of
 from dynaxla.passes.schedule import phases
 
-# Views that set no lazy conj or neg bit, and keep the dtype.
-_REARRANGEMENTS = ("view", "_unsafe_view", "permute", "t", "transpose", "squeeze", "unsqueeze")
-
 
 class _Partition:
     def __init__(self, plan: Plan) -> None:
@@ -63,7 +60,7 @@ class _Partition:
         """Whether XLA can hand out the view in place of its base, and no one could tell."""
         result = view.results[0].type
         return (
-            view.op.name.split(".")[1] in _REARRANGEMENTS
+            view.traits.rearranging
             and isinstance(result, TensorType)
             and result.dense
             and all(self.phase_of(var) < self.phase_of(base) for var in self.plan.needs(view)[1:])

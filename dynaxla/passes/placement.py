@@ -6,17 +6,6 @@ from dynaxla.lowering.segment import try_lowering
 from dynaxla.lowering.table import RULES
 from dynaxla.options import Options
 
-_COLLECTIVES = ("_c10d_functional", "c10d", "_dtensor.")
-_HOST_OPS = (
-    "aten._local_scalar_dense.",
-    "aten._assert_scalar.",
-    "aten._assert_tensor_metadata.",
-    "aten.sym_",
-    "prims._make_token.",
-    "prims._sink_tokens.",
-)
-_STORAGE_VIEWS = ("aten.as_strided.default", "prims.as_strided.default")
-
 
 def device_of(node: Node) -> str:
     """Where the node computes. CPU scalars may accompany tensors of any device."""
@@ -27,7 +16,7 @@ def device_of(node: Node) -> str:
 def _is_host_step(node: Node) -> bool:
     if node.op.is_python:
         return not any(isinstance(v.type, TensorType) for v in (*node.reads(), *node.results))
-    return node.op.name.startswith(_HOST_OPS)
+    return node.traits.host
 
 
 def _written_in_place(nodes: list[Node]) -> set[Var]:
@@ -35,11 +24,11 @@ def _written_in_place(nodes: list[Node]) -> set[Var]:
     roots: dict[Var, Var] = {}
     changed = set()
     for node in nodes:
-        if node.op.is_view or node.op.mutates:
+        if node.traits.view or node.traits.mutating:
             bound = node.op.bind(node.args, node.kwargs)
             bases = leaves([bound[name] for name in node.op.written] or node.args[0])
             bases_roots = [roots.get(base, base) for base in bases if isinstance(base, Var)]
-            if node.op.mutates and node.place is not Place.WRITE_BACK:
+            if node.traits.mutating and node.place is not Place.WRITE_BACK:
                 changed.update(bases_roots)
             roots.update(dict.fromkeys(node.results, bases_roots[0]) if bases_roots else {})
     return changed | {var for var, root in roots.items() if root in changed}
@@ -65,21 +54,21 @@ class _Placer:
             raise DynaxlaError(
                 f"dynaxla runs on cpu and cuda, but {node.describe()} has tensors on {device}"
             )
-        if node.op.name.startswith(_COLLECTIVES):
+        if node.traits.collective:
             return Place.REQUESTED, "collectives run in torch"
         if _is_host_step(node):
             return Place.HOST, ""
-        if node.op.mutates and node.op.is_builtin and not self.options.functionalize:
+        if node.traits.mutating and node.op.is_builtin and not self.options.functionalize:
             return Place.REQUESTED, "functionalize=False keeps it in place"
         if node.uses_rng and self.options.random == "eager":
             return Place.REQUESTED, "random='eager' draws in ATen"
-        if node.op.is_view and self._must_view_real_memory(node):
+        if node.traits.view and self._must_view_real_memory(node):
             return Place.HOST, ""
         try:
             node.exact = self._try(node)
         except Unsupported as declined:
-            return (Place.HOST, "") if node.op.is_view else (Place.FALLBACK, str(declined))
-        if node.op.is_view:
+            return (Place.HOST, "") if node.traits.view else (Place.FALLBACK, str(declined))
+        if node.traits.view:
             return Place.VIEW, ""
         self.computed_in_xla.update(node.results)
         return Place.XLA, ""
@@ -87,7 +76,7 @@ class _Placer:
     def _must_view_real_memory(self, node: Node) -> bool:
         base = node.args[0]
         # as_strided may reach beyond its operand, at an offset that no guard has fixed.
-        reaches_storage = node.op.name in _STORAGE_VIEWS and base not in self.computed_in_xla
+        reaches_storage = node.traits.addresses_storage and base not in self.computed_in_xla
         return reaches_storage or base in self.in_place
 
     def _try(self, node: Node) -> frozenset[str]:

@@ -6,6 +6,7 @@ import torch
 
 from dynaxla.compat.operators import operator_of
 from dynaxla.errors import Unsupported
+from dynaxla.ir import traits
 from dynaxla.ir.plan import Node, Place, Plan, Var
 from dynaxla.lowering.segment import try_lowering
 from dynaxla.lowering.table import RULES
@@ -13,16 +14,19 @@ from dynaxla.options import Options
 from dynaxla.passes.placement import device_of
 
 
+@traits.declare(random=True)
 def next_seed(device: str, generator: torch.Generator | None = None) -> int:
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
 
 
+@traits.declare(random=True)
 def save_state_and_next_seed(device: str) -> tuple[torch.Tensor, int]:
     if device == "cpu":
         return torch.get_rng_state(), next_seed(device)
     return torch.get_device_module(device).get_rng_state(device), next_seed(device)
 
 
+@traits.declare(random=True)
 def replayed_seed(device: str, state: torch.Tensor) -> int:
     return next_seed(device, torch.Generator(device).set_state(state))
 

@@ -36,7 +36,7 @@ def narrow_write_backs(plan: Plan, options: Options) -> None:
     returned = set(plan.output_vars())
 
     def base_of(var: Var) -> Var:
-        while (node := producer.get(var)) and node.op.is_view:
+        while (node := producer.get(var)) and node.traits.view:
             var = node.args[0]
         return var
 

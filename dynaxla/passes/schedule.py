@@ -13,7 +13,7 @@ def _keeps_its_order(node: Node) -> bool:
     """Random ops share the RNG; custom ops and collectives may have effects that we cannot see."""
     if node.place in (Place.FALLBACK, Place.REQUESTED) and not node.op.is_builtin:
         return True
-    return node.uses_rng or node.op.name.endswith("_seed")
+    return node.uses_rng
 
 
 def _dependencies(plan: Plan) -> dict[Node, set[Node]]:

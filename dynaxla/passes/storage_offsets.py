@@ -14,11 +14,6 @@ from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var
 from dynaxla.options import Options
 
 
-def _keeps_storage_layout(node: Node) -> bool:
-    name = node.op.name.split(".")[1]
-    return node.op.is_view or name == "copy" or name.endswith("_scatter")
-
-
 def follow_inputs(plan: Plan, options: Options) -> None:
     origins = {var: var for var in plan.graph.inputs if isinstance(var.type, TensorType)}
     nodes: list[Node] = []
@@ -30,10 +25,10 @@ def follow_inputs(plan: Plan, options: Options) -> None:
 
     for node in plan.graph.nodes:
         base = node.args[0] if node.args and isinstance(node.args[0], Var) else None
-        if base in origins and node.op.is_builtin and _keeps_storage_layout(node):
+        if base in origins and node.op.is_builtin and node.traits.keeps_storage_layout:
             origin = origins[base]
             in_xla = node.place in (Place.XLA, Place.VIEW)
-            if "as_strided" in node.op.name and (in_xla or base is not origin):
+            if node.traits.addresses_storage and (in_xla or base is not origin):
                 *others, offset = node.op.bind(node.args, node.kwargs).values()
                 if offset is not None:
                     actual = host(torch.ops.aten.sym_storage_offset.default, origin)

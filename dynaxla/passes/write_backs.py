@@ -23,9 +23,13 @@ def defer(plan: Plan, options: Options) -> None:
             node.args = map_leaves(
                 lambda a: written.get(a, a) if isinstance(a, Var) else a, node.args
             )
-        if node.op.is_view and node.args[0] in roots:
+        if node.traits.view and node.args[0] in roots:
             roots.update(dict.fromkeys(node.results, roots[node.args[0]]))
-        if not node.op.mutates or not isinstance(node.args[0], Var) or node.args[0] not in roots:
+        if (
+            not node.traits.mutating
+            or not isinstance(node.args[0], Var)
+            or node.args[0] not in roots
+        ):
             computed.append(node)
             continue
         node.place = Place.WRITE_BACK

@@ -70,10 +70,14 @@ def upper_triangle(op: Op, x: Value, diagonal: int) -> Value:
     return hlo.where(hlo.iota(x.shape, -1) - hlo.iota(x.shape, -2) >= diagonal, x, 0)
 
 
-@rule(aten.tril_indices.default, aten.triu_indices.default)
-def triangle_indices(op: Op, rows: int, columns: int, diagonal: int) -> Value:
-    indices = np.tril_indices if "tril" in op.operator.name else np.triu_indices
-    return hlo.constant(np.stack(indices(int(rows), int(diagonal), int(columns))), op.dtype)
+@rule(aten.tril_indices.default)
+def lower_triangle_indices(op: Op, rows: int, columns: int, diagonal: int) -> Value:
+    return hlo.constant(np.stack(np.tril_indices(int(rows), int(diagonal), int(columns))), op.dtype)
+
+
+@rule(aten.triu_indices.default)
+def upper_triangle_indices(op: Op, rows: int, columns: int, diagonal: int) -> Value:
+    return hlo.constant(np.stack(np.triu_indices(int(rows), int(diagonal), int(columns))), op.dtype)
 
 
 @rule(aten.eye.default, aten.eye.m)

@@ -45,25 +45,34 @@ for _name, _plain in _PLAIN.items():
         rule(getattr(aten, _name))(functools.partial(_each, _plain))
 
 
-@rule(aten._foreach_add, aten._foreach_sub)
-def add(op: Op, tensors: Sequence[Value], others: Any, *, alpha: Operand = 1) -> list[Value]:
-    plain = aten.add.Tensor if "add" in op.operator.name else aten.sub.Tensor
+def add(
+    plain: Any, op: Op, tensors: Sequence[Value], others: Any, *, alpha: Operand = 1
+) -> list[Value]:
     return _each(plain, op, tensors, others, alpha=alpha)
 
 
-@rule(aten._foreach_addcmul, aten._foreach_addcdiv)
-def add_scaled(op: Op, tensors: Sequence[Value], a: Any, b: Any, scale: Any) -> list[Value]:
+def add_scaled(
+    plain: Any, op: Op, tensors: Sequence[Value], a: Any, b: Any, scale: Any
+) -> list[Value]:
     if isinstance(scale, Value) and scale.ndim:
         scale = [hlo.reshape(hlo.narrow(scale, 0, i, 1), []) for i in range(len(tensors))]
-    plain = aten.addcmul.default if "addcmul" in op.operator.name else aten.addcdiv.default
     return _each(plain, op, tensors, a, b, value=scale)
 
 
-@rule(aten._foreach_pow)
-def power(op: Op, bases: Any, exponents: Any) -> list[Value]:
-    of_numbers = op.operator.name.endswith(("Scalar", "ScalarList"))
-    plain = aten.pow.Tensor_Scalar if of_numbers else aten.pow.Tensor_Tensor
-    return _each(plain, op, bases, exponents)
+rule(aten._foreach_add)(functools.partial(add, aten.add.Tensor))
+rule(aten._foreach_sub)(functools.partial(add, aten.sub.Tensor))
+rule(aten._foreach_addcmul)(functools.partial(add_scaled, aten.addcmul.default))
+rule(aten._foreach_addcdiv)(functools.partial(add_scaled, aten.addcdiv.default))
+
+
+@rule(aten._foreach_pow.Scalar, aten._foreach_pow.ScalarList)
+def power_by_numbers(op: Op, bases: Any, exponents: Any) -> list[Value]:
+    return _each(aten.pow.Tensor_Scalar, op, bases, exponents)
+
+
+@rule(aten._foreach_pow.List, aten._foreach_pow.ScalarAndTensor)
+def power_by_tensors(op: Op, bases: Any, exponents: Any) -> list[Value]:
+    return _each(aten.pow.Tensor_Tensor, op, bases, exponents)
 
 
 @rule(aten._foreach_norm)

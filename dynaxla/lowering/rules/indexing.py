@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
-from dynaxla.ir import sizes
+from dynaxla.ir import sizes, traits
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import at_least_1d, aten, axis_of, flat
 from dynaxla.lowering.promotion import cast, fill_value
@@ -82,7 +82,7 @@ def _advanced(op: Op, x: Value, indices: Indices) -> tuple[list[Value], list[int
     require(not any(map(_is_mask, indices)), "it mixes masks with other indices")
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     tensors = hlo.broadcast_all(*(index for index in indices if index is not None))
-    if "unsafe" not in op.operator.name:
+    if not traits.of(op.operator).unchecked_indices:
         tensors = [checked(i, x.shape[a], wraps=True) for i, a in zip(tensors, axes, strict=True)]
     else:
         tensors = [hlo.where(i < 0, i + x.shape[a], i) for i, a in zip(tensors, axes, strict=True)]

@@ -96,27 +96,37 @@ def squared_error_backward(op: Op, grad: Value, x: Value, target: Value, reducti
     return _chained(grad, 2 * (x - target), reduction)
 
 
-@rule(aten.huber_loss.default, aten.smooth_l1_loss.default)
+@rule(aten.huber_loss.default)
 def huber_loss(op: Op, x: Value, target: Value, reduction: int, delta: float) -> Value:
     x, target = _floats(op, x, target)
     gap, limit = hlo.absolute(x - target), cast(delta, x.dtype)
-    if "huber" in op.operator.name:
-        hlo.check(limit > 0, "huber_loss does not support non-positive values for delta.")
-        near, far = 0.5 * gap * gap, limit * (gap - 0.5 * limit)
-    else:
-        hlo.check(limit >= 0, "smooth_l1_loss does not support negative values for beta.")
-        near, far = 0.5 * gap * gap / limit, gap - 0.5 * limit
-    return _reduced(hlo.where(gap < limit, near, far), reduction)
+    hlo.check(limit > 0, "huber_loss does not support non-positive values for delta.")
+    return _reduced(hlo.where(gap < limit, 0.5 * gap * gap, limit * (gap - 0.5 * limit)), reduction)
 
 
-@rule(aten.huber_loss_backward.default, aten.smooth_l1_loss_backward.default)
+@rule(aten.huber_loss_backward.default)
 def huber_loss_backward(
     op: Op, grad: Value, x: Value, target: Value, reduction: int, delta: float
 ) -> Value:
     x, target = _floats(op, x, target)
-    gap, limit = x - target, cast(delta, x.dtype)
-    if "huber" in op.operator.name:
-        return _chained(grad, hlo.clamp(gap, -limit, limit), reduction)
+    limit = cast(delta, x.dtype)
+    return _chained(grad, hlo.clamp(x - target, -limit, limit), reduction)
+
+
+@rule(aten.smooth_l1_loss.default)
+def smooth_l1_loss(op: Op, x: Value, target: Value, reduction: int, beta: float) -> Value:
+    x, target = _floats(op, x, target)
+    gap, limit = hlo.absolute(x - target), cast(beta, x.dtype)
+    hlo.check(limit >= 0, "smooth_l1_loss does not support negative values for beta.")
+    return _reduced(hlo.where(gap < limit, 0.5 * gap * gap / limit, gap - 0.5 * limit), reduction)
+
+
+@rule(aten.smooth_l1_loss_backward.default)
+def smooth_l1_loss_backward(
+    op: Op, grad: Value, x: Value, target: Value, reduction: int, beta: float
+) -> Value:
+    x, target = _floats(op, x, target)
+    gap, limit = x - target, cast(beta, x.dtype)
     slopes = hlo.where(gap <= -limit, -1, hlo.where(gap >= limit, 1, gap / limit))
     return _chained(grad, slopes, reduction)
 

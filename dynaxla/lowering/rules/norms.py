@@ -192,10 +192,14 @@ def _with_reserve(op: Op, *arguments: Any) -> list[Maybe]:
     return [*results[:3], hlo.full([0], 0, reserve.dtype), *results[3:]]
 
 
-@rule(aten._batch_norm_with_update_functional.default, aten._batch_norm_no_update.default)
-def batch_norm_with_reserve(op: Op, *arguments: Any) -> list[Maybe]:
-    training = "with_update" in op.operator.name
-    return _with_reserve(op, *arguments[:5], training, *arguments[5:])
+@rule(aten._batch_norm_with_update_functional.default)
+def batch_norm_with_update(op: Op, *arguments: Any) -> list[Maybe]:
+    return _with_reserve(op, *arguments[:5], True, *arguments[5:])
+
+
+@rule(aten._batch_norm_no_update.default)
+def batch_norm_without_update(op: Op, *arguments: Any) -> list[Maybe]:
+    return _with_reserve(op, *arguments[:5], False, *arguments[5:])
 
 
 @rule(aten.batch_norm_backward.default)

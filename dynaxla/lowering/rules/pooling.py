@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
-from dynaxla.ir import sizes
+from dynaxla.ir import sizes, traits
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import aten, per_axis, shaped
 from dynaxla.lowering.numerics import opaque, true_divide
@@ -65,7 +65,7 @@ def max_pool(
 
 
 def _rank(op: Op) -> int:
-    return 3 if "3d" in op.operator.name else 2
+    return traits.of(op.operator).spatial_axes
 
 
 def _planes(x: Value, rank: int) -> Value:

@@ -1,5 +1,6 @@
 """Sums, extrema and moments."""
 
+import functools
 from collections.abc import Sequence
 
 from dynaxla import hlo
@@ -89,21 +90,27 @@ def count_nonzero(op: Op, x: Value, dims: Dims) -> Value:
     return hlo.reduce_sum(cast(cast(x, hlo.pred), hlo.i64), axes_of(x, dims))
 
 
-def _extreme_with_index(op: Op, x: Value, dim: int | None, keepdim: bool) -> tuple[Value, Value]:
-    """The maximum or minimum, as the op's name says, and its first index. NaN wins."""
+def _extreme_with_index(
+    which: hlo.Combiner, op: Op, x: Value, dim: int | None, keepdim: bool
+) -> tuple[Value, Value]:
+    """The maximum or minimum, and its first index. NaN wins."""
     if dim is None or not x.ndim:
         x, dim = hlo.reshape(x, [x.numel]), 0
-    best = _extreme(x, [dim], "maximum" if "max" in op.operator.name else "minimum", True)
+    best = _extreme(x, [dim], which, True)
     candidates = hlo.where(hlo.eq(x, best) | hlo.is_nan(x), hlo.iota(x.shape, dim), hlo.i64.highest)
     return hlo.reshape(best, op.shape), hlo.reshape(hlo.reduce_min(candidates, [dim]), op.shape)
 
 
-rule(aten.max.dim, aten.min.dim)(_extreme_with_index)
+def index_of_extreme(
+    which: hlo.Combiner, op: Op, x: Value, dim: int | None, keepdim: bool
+) -> Value:
+    return _extreme_with_index(which, op, x, dim, keepdim)[1]
 
 
-@rule(aten.argmax, aten.argmin)
-def index_of_extreme(op: Op, x: Value, dim: int | None, keepdim: bool) -> Value:
-    return _extreme_with_index(op, x, dim, keepdim)[1]
+rule(aten.max.dim)(functools.partial(_extreme_with_index, "maximum"))
+rule(aten.min.dim)(functools.partial(_extreme_with_index, "minimum"))
+rule(aten.argmax)(functools.partial(index_of_extreme, "maximum"))
+rule(aten.argmin)(functools.partial(index_of_extreme, "minimum"))
 
 
 def _variance_and_mean(
@@ -117,11 +124,16 @@ def _variance_and_mean(
     return numerics.true_divide(squares, freedom), numerics.mean(x, axes, keepdim)
 
 
-@rule(aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)
-def spread(
+@rule(aten.var.correction, aten.var_mean.correction)
+def variance(
     op: Op, x: Value, dims: Dims, *, correction: hlo.Operand | None, keepdim: bool
 ) -> list[Value]:
-    variance, centre = _variance_and_mean(x, dims, correction, keepdim)
-    return [hlo.sqrt(variance) if "std" in op.operator.name else variance, centre][
-        : len(op.results)
-    ]
+    return list(_variance_and_mean(x, dims, correction, keepdim))[: len(op.results)]
+
+
+@rule(aten.std.correction, aten.std_mean.correction)
+def standard_deviation(
+    op: Op, x: Value, dims: Dims, *, correction: hlo.Operand | None, keepdim: bool
+) -> list[Value]:
+    squared, *mean = variance(op, x, dims, correction=correction, keepdim=keepdim)
+    return [hlo.sqrt(squared), *mean]

@@ -4,8 +4,10 @@ The gradient scatters along the same taps. torch splits the commonest forms of i
 gathers before any backend sees them.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ import numpy as np
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
-from dynaxla.ir import sizes
+from dynaxla.ir import sizes, traits
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering import numerics
 from dynaxla.lowering.arguments import aten
@@ -67,8 +69,16 @@ def _cubic(distance: Any, a: float) -> Any:
     return np.where(d < 1, cubic_near(d, a), np.where(d < 2, cubic_far(d, a), 0))
 
 
+@dataclass(frozen=True)
+class _Filter:
+    radius: int
+    """0 for the nearest neighbour, 1 for linear and 2 for cubic interpolation."""
+    exact: bool = False
+    antialias: bool = False
+
+
 def _interpolation(
-    name: str, old: int, new: int, align_corners: bool, factor: float | None, real: Any
+    kind: _Filter, old: int, new: int, align_corners: bool, factor: float | None, real: Any
 ) -> Table:
     """Coordinates are computed in the precision `real`, so that they round as torch's do."""
     outputs = np.arange(new, dtype=real)[:, None]
@@ -76,11 +86,11 @@ def _interpolation(
         scale = real(old - 1) / real(new - 1) if new > 1 else real(0)
     else:
         scale = real(1 / factor) if factor else real(old) / real(new)
-    if "nearest" in name:
-        nearest = np.floor((outputs + ("exact" in name) * real(0.5)) * scale)
+    radius = kind.radius
+    if not radius:
+        nearest = np.floor((outputs + kind.exact * real(0.5)) * scale)
         return np.minimum(nearest, old - 1), np.ones((new, 1))
-    radius = 2 if "cubic" in name else 1
-    if "_aa" in name:
+    if kind.antialias:
         stretch, centres = max(scale, 1), scale * (outputs + 0.5)
         first = np.maximum(np.trunc(centres - radius * stretch + 0.5), 0)
         end = np.minimum(np.trunc(centres + radius * stretch + 0.5), old)
@@ -99,36 +109,44 @@ def _interpolation(
 
 
 def _interpolations(
-    op: Op, old: Sequence[Dim], new: Sequence[Dim], options: Sequence[Any]
+    kind: _Filter, op: Op, old: Sequence[Dim], new: Sequence[Dim], options: Sequence[Any]
 ) -> list[Table]:
-    name = op.operator.name
     require(op.dtype.is_float, "torch interpolates integers in fixed point")
-    align_corners, *factors = (False, *options) if "nearest" in name else options
+    align_corners, *factors = options if kind.radius else (False, *options)
     real = np.float64 if op.dtype is hlo.f64 else np.float32
     return [
-        _interpolation(name, int(a), int(b), align_corners, factor, real)
+        _interpolation(kind, int(a), int(b), align_corners, factor, real)
         for a, b, factor in zip(old[2:], new[2:], factors, strict=True)
     ]
 
 
-_INTERPOLATIONS = """
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
-    upsample_trilinear3d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
-"""
+def interpolate(kind: _Filter, op: Op, x: Value, size: Sequence[Dim], *options: Any) -> Value:
+    return _resample(hlo.widen(x), _interpolations(kind, op, x.shape, op.shape, options))
 
 
-@rule(*(getattr(aten, name).default for name in _INTERPOLATIONS.split()))
-def interpolate(op: Op, x: Value, size: Sequence[Dim], *options: Any) -> Value:
-    return _resample(hlo.widen(x), _interpolations(op, x.shape, op.shape, options))
-
-
-@rule(*(getattr(aten, f"{name}_backward").default for name in _INTERPOLATIONS.split()))
 def interpolate_backward(
-    op: Op, grad: Value, size: Sequence[Dim], input_size: Sequence[Dim], *options: Any
+    kind: _Filter,
+    op: Op,
+    grad: Value,
+    size: Sequence[Dim],
+    input_size: Sequence[Dim],
+    *options: Any,
 ) -> Value:
-    tables = _interpolations(op, op.shape, grad.shape, options)
+    tables = _interpolations(kind, op, op.shape, grad.shape, options)
     return _resample_backward(hlo.widen(grad), op.shape, tables)
+
+
+_FILTERS = {
+    **{f"upsample_nearest{n}d": _Filter(0) for n in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{n}d": _Filter(0, exact=True) for n in (1, 2, 3)},
+    **{f"upsample_{kind}": _Filter(1) for kind in ("linear1d", "bilinear2d", "trilinear3d")},
+    "upsample_bicubic2d": _Filter(2),
+    "_upsample_bilinear2d_aa": _Filter(1, antialias=True),
+    "_upsample_bicubic2d_aa": _Filter(2, antialias=True),
+}
+for _name, _kind in _FILTERS.items():
+    rule(getattr(aten, _name).default)(functools.partial(interpolate, _kind))
+    rule(getattr(aten, f"{_name}_backward").default)(functools.partial(interpolate_backward, _kind))
 
 
 def adaptive_windows(old: Dim, new: Dim) -> Table:
@@ -142,7 +160,7 @@ def adaptive_windows(old: Dim, new: Dim) -> Table:
 
 def _adaptive_rank(op: Op, x: Value) -> int:
     require(x.dtype.is_float and 0 not in x.extent, "its operand is empty, or not of floats")
-    return 3 if "3d" in op.operator.name else 2
+    return traits.of(op.operator).spatial_axes
 
 
 @rule(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
@@ -163,32 +181,33 @@ def adaptive_average_backward(op: Op, grad: Value, x: Value) -> Value:
     return _resample_backward(hlo.widen(grad), op.shape, tables)
 
 
-def _edge_sources(op: Op, before: Dim, old: Dim, new: Dim) -> Value:
+def _edge_sources(replicates: bool, before: Dim, old: Dim, new: Dim) -> Value:
     position = hlo.iota([new], 0) - before
-    if "replication" in op.operator.name:
+    if replicates:
         return hlo.clamp(position, 0, old - 1)
     return (old - 1) - hlo.absolute((old - 1) - hlo.absolute(position))
 
 
-def _edge_padding(suffix: str) -> Callable[..., Any]:
-    kinds = ("reflection", "replication")
-    return rule(*(getattr(aten, f"{k}_pad{n}d{suffix}").default for k in kinds for n in (1, 2, 3)))
-
-
-@_edge_padding("")
-def pad_from_edges(op: Op, x: Value, widths: Sequence[Dim]) -> Value:
+def pad_from_edges(replicates: bool, op: Op, x: Value, widths: Sequence[Dim]) -> Value:
     require(x.dtype is not hlo.pred, "its operand is boolean")
     for axis, before in zip(reversed(range(x.ndim)), widths[::2], strict=False):
-        sources = _edge_sources(op, before, x.shape[axis], op.shape[axis])
+        sources = _edge_sources(replicates, before, x.shape[axis], op.shape[axis])
         x = hlo.move_axis(hlo.take(x, [sources], [axis]), 0, axis)
     return x
 
 
-@_edge_padding("_backward")
-def pad_from_edges_backward(op: Op, grad: Value, x: Value, widths: Sequence[Dim]) -> Value:
+def pad_from_edges_backward(
+    replicates: bool, op: Op, grad: Value, x: Value, widths: Sequence[Dim]
+) -> Value:
     grad = hlo.widen(grad)
     for axis, before in zip(reversed(range(x.ndim)), widths[::2], strict=False):
-        sources = _edge_sources(op, before, x.shape[axis], grad.shape[axis])
+        sources = _edge_sources(replicates, before, x.shape[axis], grad.shape[axis])
         zeros = hlo.full(hlo.replaced(grad.shape, axis, x.shape[axis]), 0, grad.dtype)
         grad = hlo.put(zeros, [sources], [axis], hlo.move_axis(grad, axis, 0), "add")
     return grad
+
+
+for _mode, _replicates in (("reflection", False), ("replication", True)):
+    for _suffix, _pad in (("", pad_from_edges), ("_backward", pad_from_edges_backward)):
+        _ops = [getattr(aten, f"{_mode}_pad{n}d{_suffix}").default for n in (1, 2, 3)]
+        rule(*_ops)(functools.partial(_pad, _replicates))

@@ -1,5 +1,6 @@
 """Cumulative ops."""
 
+import functools
 import math
 
 from dynaxla import hlo
@@ -21,14 +22,17 @@ def cumprod(op: Op, x: Value, dim: int) -> Value:
     return hlo.cumulative(accumulator(op, x), dim % x.ndim, "multiply") if x.ndim else x
 
 
-@rule(aten.cummax.default, aten.cummin.default)
-def running_extreme(op: Op, x: Value, dim: int) -> list[Value | None]:
+def running_extreme(which: hlo.Combiner, op: Op, x: Value, dim: int) -> list[Value | None]:
     """Among equal values, and among NaNs, the last one wins."""
     require(not x.dtype.is_complex, "complex numbers have no order")
     axis, x = axis_of(x, dim), at_least_1d(x)
-    best = hlo.cumulative(x, axis, "maximum" if "max" in op.operator.name else "minimum")
+    best = hlo.cumulative(x, axis, which)
     records = hlo.where(hlo.eq(x, best) | hlo.is_nan(x), hlo.iota(x.shape, axis), 0)
     return shaped(op, best, hlo.cumulative(records, axis, "maximum"))
+
+
+rule(aten.cummax.default)(functools.partial(running_extreme, "maximum"))
+rule(aten.cummin.default)(functools.partial(running_extreme, "minimum"))
 
 
 @rule(aten.logcumsumexp.default, aten._logcumsumexp.default)

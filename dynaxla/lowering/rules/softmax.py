@@ -17,13 +17,22 @@ def _shifted(op: Op, x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     return below_maximum(x, peak), peak
 
 
-@rule(aten._softmax, aten._safe_softmax)
-def softmax(op: Op, x: Value, dim: int, conversion: object) -> Value:
+def _softmax_and_peak(op: Op, x: Value, dim: int) -> tuple[Value, Value]:
     axes = axes_of(x, dim)
     shifted, peak = _shifted(op, x, axes)
     weights = hlo.exp(shifted)
-    result = weights * (1 / hlo.reduce_sum(weights, axes, keepdim=True))
-    return hlo.where(hlo.eq(peak, -math.inf), 0, result) if "safe" in op.operator.name else result
+    return weights * (1 / hlo.reduce_sum(weights, axes, keepdim=True)), peak
+
+
+@rule(aten._softmax)
+def softmax(op: Op, x: Value, dim: int, conversion: object) -> Value:
+    return _softmax_and_peak(op, x, dim)[0]
+
+
+@rule(aten._safe_softmax)
+def safe_softmax(op: Op, x: Value, dim: int, conversion: object) -> Value:
+    result, peak = _softmax_and_peak(op, x, dim)
+    return hlo.where(hlo.eq(peak, -math.inf), 0, result)
 
 
 @rule(aten._log_softmax)

@@ -91,19 +91,28 @@ def kth_value(op: Op, x: Value, k: Dim, dim: int, keepdim: bool) -> Pair:
     return _with_values(op, x, axis, hlo.narrow(argsort(x, axis), axis, rank, 1))
 
 
-@rule(aten.median.default, aten.median.dim, aten.nanmedian.default, aten.nanmedian.dim)
-def median(op: Op, x: Value, dim: int | None = None, keepdim: bool = False) -> list[Value]:
+def _median(op: Op, x: Value, dim: int | None, skips_nan: bool) -> list[Value]:
     require(0 not in x.extent and x.dtype is not hlo.pred, "its operand is empty or boolean")
     x = hlo.reshape(x, [x.numel]) if dim is None else at_least_1d(x)
     axis = axis_of(x, dim or 0)
     length = hlo.as_value(x.shape[axis], hlo.i64)
     numbers = hlo.reduce_sum(hlo.convert(~hlo.is_nan(x), hlo.i64), [axis], keepdim=True)
-    if "nan" in op.operator.name:
+    if skips_nan:
         rank = (hlo.where(numbers > 0, numbers, length) - 1) >> 1
     else:
         rank = hlo.where(numbers < length, numbers, (length - 1) >> 1)
     positions = hlo.take_along(argsort(x, axis), rank, axis)
     return list(_with_values(op, x, axis, positions))[: len(op.results)]
+
+
+@rule(aten.median.default, aten.median.dim)
+def median(op: Op, x: Value, dim: int | None = None, keepdim: bool = False) -> list[Value]:
+    return _median(op, x, dim, skips_nan=False)
+
+
+@rule(aten.nanmedian.default, aten.nanmedian.dim)
+def nan_median(op: Op, x: Value, dim: int | None = None, keepdim: bool = False) -> list[Value]:
+    return _median(op, x, dim, skips_nan=True)
 
 
 @rule(aten.mode.default)
