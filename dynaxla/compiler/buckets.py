@@ -4,6 +4,7 @@ Every choice follows from the sizes seen so far and from estimated costs, never 
 a second process that sees the same sizes asks the disk cache for the same executables.
 """
 
+import math
 from collections.abc import Callable, Mapping
 
 from dynaxla.ir import sizes
@@ -39,6 +40,27 @@ def _part_of_doubling(size: int, parts: int) -> tuple[int, int]:
     return high - width + 1, high
 
 
+def _amount(cost: sizes.Dim, values: Values) -> float:
+    """A cost, also at the ends of a step, where guards may fail and a divisor may be zero."""
+    try:
+        return sizes.substitute(cost, values)
+    except (ArithmeticError, ValueError):
+        ranges = {name: sizes.symbol(name, value, value) for name, value in values.items()}
+        highest = sizes.bounds(sizes.substitute(cost, ranges))[1]
+        return highest if math.isfinite(highest) else 0
+
+
+def _divisors(cost: sizes.Dim | float) -> set[str]:
+    """The symbols by which `cost` divides."""
+    atoms = [atom for term in cost.terms for atom in term] if isinstance(cost, sizes.Size) else []
+    names: set[str] = set()
+    for call in (atom for atom in atoms if isinstance(atom, sizes.Call)):
+        names = names.union(*map(_divisors, call.args))
+        if call.function == "floordiv":
+            names |= sizes.symbols_of(call.args[1])
+    return names
+
+
 class Ladder:
     """The sizings of one segment."""
 
@@ -52,9 +74,9 @@ class Ladder:
 
     def seconds(self, values: Values) -> float:
         cost = self.segment.cost
-        compute = sizes.substitute(cost.flops, values) / _FLOPS
-        weights = sizes.substitute(cost.weight_bytes, values) / _WEIGHT_BYTES_PER_SECOND
-        activations = sizes.substitute(cost.activation_bytes, values) / _ACTIVATION_BYTES_PER_SECOND
+        compute = _amount(cost.flops, values) / _FLOPS
+        weights = _amount(cost.weight_bytes, values) / _WEIGHT_BYTES_PER_SECOND
+        activations = _amount(cost.activation_bytes, values) / _ACTIVATION_BYTES_PER_SECOND
         return max(compute, weights) + activations
 
     def choose(self, values: Values, compiled: list[Sizing]) -> Sizing:
@@ -110,7 +132,19 @@ class Ladder:
                     continue
             capacities[name] = int(max(value, min(rung, self.segment.symbols[name].upper)))
             wanted[name] = capacities[name]
-        return capacities
+        return self._without_dear_divisors(capacities, values)
+
+    def _without_dear_divisors(self, capacities: dict[str, int], values: Values) -> dict[str, int]:
+        """A quotient needs room for its smallest divisor: ``[n // m, m]`` is padded to n x m."""
+        written, symbols = self.segment.cost.activation_bytes, self.segment.symbols
+        if not (divisors := _divisors(written) & capacities.keys()):
+            return capacities
+        ranges = {n: sizes.symbol(n, symbols[n].lower, top) for n, top in capacities.items()}
+        padded_bytes = sizes.bounds(sizes.substitute(written, {**values, **ranges}))[1]
+        excess = padded_bytes - _amount(written, {**values, **capacities})
+        if excess / _ACTIVATION_BYTES_PER_SECOND <= self.free:
+            return capacities
+        return {name: top for name, top in capacities.items() if name not in divisors}
 
     def _rung(self, size: int, seconds_with: Callable[[int], float]) -> int:
         """The top of the widest step, among those that hold `size`, that wastes little."""
