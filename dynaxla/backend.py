@@ -31,6 +31,7 @@ from dynaxla.runtime.program import Program
 log = logging.getLogger("dynaxla")
 
 
+@events.noting_failure()
 @naming_missing_hooks()
 def dynaxla(
     module: GraphModule,

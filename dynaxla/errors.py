@@ -24,7 +24,7 @@ class VerificationError(DynaxlaError):
 
 
 class DynaxlaWarning(UserWarning):
-    """Results are right, but come more slowly than they could."""
+    """Results are right, but a setting is ignored, or they come more slowly than they could."""
 
 
 class Unsupported(Exception):

@@ -1,10 +1,11 @@
 """Process-wide counters, and whoever listens for compilations."""
 
+import contextlib
 import copy
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +35,9 @@ class Stats:
 listeners: list[Callable[[Any], None]] = []
 """Each is called with the record of a new graph, and again after each of its executables."""
 
+last_failure = ""
+"""The error of the latest graph that was received and could not be planned."""
+
 _lock = threading.Lock()
 _totals: Counter[str] = Counter()
 _by_op: dict[str, dict[str, int]] = {"fallback_ops": {}, "delegated_ops": {}}
@@ -47,6 +51,16 @@ def _renew_lock() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)
+
+
+@contextlib.contextmanager
+def noting_failure() -> Iterator[None]:
+    global last_failure
+    try:
+        yield
+    except Exception as error:
+        last_failure = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise
 
 
 def count(counter: str) -> None:

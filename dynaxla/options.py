@@ -3,11 +3,13 @@
 import difflib
 import os
 import re
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Literal
 
-from dynaxla.errors import OptionError
+from dynaxla.errors import DynaxlaWarning, OptionError
 
 # These select Inductor's tuning; they are accepted so that changing the backend is one edit.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -36,17 +38,39 @@ class Options:
         return " ".join(f"{k}={v}" for k, v in vars(self).items() if k not in left_out)
 
 
+_said: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    """The environment is read for every graph, and Dynamo resets Python's own record of this."""
+    if message not in _said:
+        warnings.warn(message, DynaxlaWarning, stacklevel=3)
+        _said.add(message)
+
+
+def forget_said() -> None:
+    _said.clear()
+
+
+def _plain(value: Any) -> str:
+    return str(value).strip().lower()
+
+
+def _nearest(word: str, known: Iterable[str], cutoff: float = 0.0) -> str | None:
+    return next(iter(difflib.get_close_matches(word, known, n=1, cutoff=cutoff)), None)
+
+
 def _one_of(*choices: str) -> Callable[[Any], str]:
     def parse(value: Any) -> str:
-        if value not in choices:
+        if _plain(value) not in choices:
             raise ValueError(" or ".join(map(repr, choices)))
-        return str(value)
+        return _plain(value)
 
     return parse
 
 
 def _flag(value: Any) -> bool:
-    text = str(value).strip().lower()
+    text = _plain(value)
     if text not in _TRUE + _FALSE:
         raise ValueError("True or False")
     return text in _TRUE
@@ -54,7 +78,7 @@ def _flag(value: Any) -> bool:
 
 def _buckets(value: Any) -> tuple[int, ...]:
     try:
-        items = value.strip("[]() ").replace(",", " ").split() if isinstance(value, str) else value
+        items = re.sub(r"[][(),]", " ", value).split() if isinstance(value, str) else value
         sizes = sorted({int(str(item)) for item in items})
     except (TypeError, ValueError):
         sizes = []
@@ -63,10 +87,14 @@ def _buckets(value: Any) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def _folder(value: Any) -> str:
-    if not isinstance(value, str | os.PathLike):
+def parse_folder(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or "\0" in os.fsdecode(value):
         raise ValueError("the path of a folder")
-    return os.path.expanduser(value)
+    path = os.path.expanduser(os.fsdecode(value))
+    if path.startswith("~"):
+        home = path.split(os.sep)[0]
+        raise ValueError(f"the path of a folder ({home} names no user's home; yours is ~/)")
+    return path
 
 
 def _positive(value: str) -> int:
@@ -79,7 +107,7 @@ def parse_bytes(text: str) -> int:
     found = _BYTES.fullmatch(text.strip())
     if not found:
         raise ValueError("a size such as 500M or 2G")
-    return int(float(found[1]) * 1024 ** " kmgt".index((found[2] or " ").lower()))
+    return int(Fraction(found[1].rstrip(".")) * 1024 ** " kmgt".index((found[2] or " ").lower()))
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
@@ -90,8 +118,17 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "functionalize": _flag,
     "verify": _flag,
     "cache": _flag,
-    "repro_dir": _folder,
+    "repro_dir": parse_folder,
 }
+_VARIABLES = (
+    *(f"DYNAXLA_{name.upper()}" for name in _PARSERS),
+    "DYNAXLA_CACHE_DIR",
+    "DYNAXLA_CACHE_SIZE",
+    "DYNAXLA_MAX_EXECUTABLES",
+    "XLA_DISABLE_FUNCTIONALIZATION",
+)
+# Takes in a slip in the prefix, and leaves out other projects' names, such as XLA_CACHE_DIR.
+_SIMILARITY_OF_A_TYPO = 0.9
 
 
 def _parse(parser: Callable[[Any], Any], value: Any, origin: str) -> Any:
@@ -101,19 +138,37 @@ def _parse(parser: Callable[[Any], Any], value: Any, origin: str) -> Any:
         raise OptionError(f"{origin} must be {expected}, not {value!r}") from None
 
 
+def from_variable(name: str) -> str:
+    """Its text. A variable that is empty or blank counts as unset."""
+    return os.environ.get(name, "").strip()
+
+
+def mistyped_variables() -> list[str]:
+    """A sentence for each variable that seems meant for dynaxla, but that nothing reads."""
+    found = []
+    for name in sorted(os.environ.keys() - _VARIABLES):
+        plain = name.strip().upper()
+        cutoff = 0.0 if plain.startswith("DYNAXLA_") else _SIMILARITY_OF_A_TYPO
+        if nearest := _nearest(plain, _VARIABLES, cutoff):
+            found.append(f"dynaxla ignores the unknown variable {name}; did you mean {nearest}?")
+    return found
+
+
 def _from_environment() -> dict[str, Any]:
+    for message in mistyped_variables():
+        warn_once(message)
     values = {}
-    if text := os.environ.get("XLA_DISABLE_FUNCTIONALIZATION"):
+    if text := from_variable("XLA_DISABLE_FUNCTIONALIZATION"):
         values["functionalize"] = not _parse(_flag, text, "XLA_DISABLE_FUNCTIONALIZATION")
     for name, parser in _PARSERS.items():
         variable = f"DYNAXLA_{name.upper()}"
-        if text := os.environ.get(variable):
+        if text := from_variable(variable):
             values[name] = _parse(parser, text, variable)
     return values
 
 
 def _limit(variable: str, parser: Callable[[str], int], default: int) -> int:
-    text = os.environ.get(variable)
+    text = from_variable(variable)
     return _parse(parser, text, variable) if text else default
 
 
@@ -127,12 +182,14 @@ def executable_limit() -> int:
 
 
 def resolve(given: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
-    if mode is not None and mode not in _MODES:
+    if mode is not None and _plain(mode) not in _MODES:
         raise OptionError(f"unknown mode {mode!r}; torch's modes are {', '.join(_MODES)}")
+    if given is not None and not isinstance(given, Mapping):
+        raise OptionError(f"options must be a dict, such as {{'verify': True}}, not {given!r}")
     explicit = {}
     for name, value in (given or {}).items():
         if name not in _PARSERS:
-            nearest = difflib.get_close_matches(str(name), _PARSERS, n=1, cutoff=0)[0]
+            nearest = _nearest(_plain(name), _PARSERS)
             raise OptionError(
                 f"unknown dynaxla option {name!r}; did you mean {nearest!r}? "
                 f"The options are {', '.join(_PARSERS)}"

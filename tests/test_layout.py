@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "dynaxla"
 MODULES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
-    {"errors", "options", "events", "settings"},
+    {"errors", "options", "events", "settings", "bounded_json"},
     {"compat"},
     {"ir"},
     {"hlo"},

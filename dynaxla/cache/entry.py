@@ -11,6 +11,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import BinaryIO
 
+import msgspec
+
+from dynaxla import bounded_json
+
 VERSION = 1
 
 _MAGIC = b"dynaxla\0"
@@ -74,11 +78,12 @@ def _checksum(data: bytes) -> bytes:
 
 def _header(text: bytes) -> Header:
     try:
-        header = Header(**json.loads(text.decode()))
-        texts = [header.name, header.shapes, *header.parts.values()]
-        if all(isinstance(item, str) for item in texts) and 0 <= header.created < 1e11:
+        header = msgspec.convert(bounded_json.loads(text), Header)
+        if 0 <= header.created < 1e11:
             return header
-    except (AttributeError, TypeError, ValueError):
+    except bounded_json.TooDeep as problem:
+        raise Damaged(f"its header {problem}") from None
+    except (msgspec.ValidationError, ValueError):
         pass
     raise Damaged("its header is unreadable")
 

@@ -27,7 +27,7 @@ _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
 
 def _duration(text: str) -> float:
-    found = re.fullmatch(r"(\d+(?:\.\d*)?)\s*([a-z]+)", text.strip())
+    found = re.fullmatch(r"(\d+(?:\.\d*)?)\s*([a-z]+)", text.strip().lower())
     if not found or found[2] not in _SECONDS:
         raise ValueError("expected a time such as 12h or 30d")
     return float(found[1]) * _SECONDS[found[2]]
@@ -72,6 +72,9 @@ def cache() -> None:
 
     It lives in DYNAXLA_CACHE_DIR, or else in your user cache folder.
     """
+    # With a mistyped folder, `clear` would empty another cache than the user meant.
+    for sentence in options.mistyped_variables():
+        say(sentence, err=True)
 
 
 @cache.command()

@@ -15,6 +15,7 @@ from dynaxla.cache.store import Store
 from dynaxla.cli.output import json_option, print_json, size_text, table
 from dynaxla.compat.versions import TESTED
 from dynaxla.diagnostics.text import counted
+from dynaxla.errors import OptionError
 
 
 def _versions() -> str:
@@ -27,6 +28,8 @@ def _versions() -> str:
 
 
 def _settings() -> str:
+    if mistyped := options.mistyped_variables():
+        raise OptionError(" ".join(mistyped))
     options.resolve()
     options.cache_size_limit()
     options.executable_limit()

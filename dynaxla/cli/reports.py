@@ -80,7 +80,8 @@ def guards(
       dynaxla guards
       dynaxla guards --diff 0/0 0/1
     """
-    graphs = reports.load(path or last_report()).graphs
+    report = reports.load(path or last_report())
+    graphs = report.graphs
     if diff:
         _print_difference(graphs, diff, everything, as_json)
         return
@@ -95,7 +96,7 @@ def guards(
         print_json([vars(g) | {"guards": shown(g, group)} for group in functions for g in group])
         return
     if not functions:
-        say(text.NEVER_COMPILED)
+        say(text.why_xla_never_ran(graphs, report.failure))
     for group in functions:
         first = group[0]
         if group is not functions[0]:
@@ -121,7 +122,7 @@ def recompiles(path: Path | None, check: bool, as_json: bool) -> None:
     if as_json:
         print_json(compilations)
     elif not compilations:
-        say(text.NEVER_COMPILED)
+        say(text.why_xla_never_ran(report.graphs, report.failure))
     else:
         for each in compilations:
             what = "guard set" if each.level == "graph" else "a further executable in guard set"

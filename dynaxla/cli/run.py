@@ -44,7 +44,7 @@ def _wait(command: list[str]) -> int:
 
 
 def _record(kind: str, command: list[str]) -> Report:
-    started, report = time.time(), Report()
+    started, report = time.time(), Report(complete=False, graphs=[], breaks=[])
     with tempfile.TemporaryDirectory(prefix="dynaxla-") as scratch:
         path = Path(scratch, "report.json")
         status = _wait([sys.executable, "-P", "-m", "dynaxla.cli.child", str(path), kind, *command])
@@ -56,12 +56,13 @@ def _record(kind: str, command: list[str]) -> Report:
 
 def _save(report: Report, also_to: Path | None) -> Iterator[str]:
     """Yields what went wrong: the program's exit status matters more than its report."""
-    data, last = reports.dumps(report), last_report()
+    data = reports.dumps(report)
     try:
+        last = last_report()
         last.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.write_atomically(last, data)
     except OSError as error:
-        yield f"the report could not be saved in {last.parent}: {error.strerror}"
+        yield f"the report could not be saved in the cache folder: {error}"
     if also_to:
         try:
             also_to.parent.mkdir(parents=True, exist_ok=True)

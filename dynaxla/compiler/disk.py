@@ -13,13 +13,20 @@ from dynaxla.cache.entry import Damaged, Entry, Header
 from dynaxla.cache.store import Store
 from dynaxla.compat import artifacts
 from dynaxla.errors import DynaxlaWarning
-from dynaxla.options import Options, cache_size_limit
+from dynaxla.options import Options, cache_size_limit, warn_once
 
 _HEADERS_SEARCHED = 2000
 
 
 def is_on(options: Options) -> bool:
-    return options.cache and not torch.compiler.config.force_disable_caches
+    if not options.cache or torch.compiler.config.force_disable_caches:
+        return False
+    try:
+        folder.location()
+    except OSError as error:
+        warn_once(f"dynaxla has no disk cache, so the next process will compile again: {error}")
+        return False
+    return True
 
 
 class Disk:

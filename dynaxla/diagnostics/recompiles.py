@@ -9,7 +9,7 @@ from dynaxla.compat import dynamo, observers
 from dynaxla.compiler.records import ExecutableRecord, GraphRecord, SegmentRecord
 from dynaxla.errors import DynaxlaWarning
 from dynaxla.ir.plan import Segment, Sizing
-from dynaxla.options import Options
+from dynaxla.options import Options, forget_said
 
 log = logging.getLogger("dynaxla")
 recompiles_log = observers.recompiles_logger()
@@ -169,3 +169,4 @@ def note_executable(
 
 def forget_warnings() -> None:
     _warned.clear()
+    forget_said()

@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from dynaxla import events
 from dynaxla.cache.folder import write_atomically
 from dynaxla.diagnostics import report
 
@@ -55,7 +56,7 @@ class Recorder:
 
     def _report(self, complete: bool) -> report.Report:
         if "dynaxla.backend" not in sys.modules:
-            return report.Report(complete=complete)
+            return report.Report(complete, graphs=[], breaks=[])
         from dynaxla.compat import dynamo
         from dynaxla.diagnostics import describe
 
@@ -69,4 +70,5 @@ class Recorder:
             graph.id += f"+{repeats}" if repeats else ""
             graphs.append(graph)
         breaks = [found for record in self.guards for found in record.breaks] + dynamo.all_breaks()
-        return report.Report(complete=complete, graphs=graphs, breaks=describe.breaks(breaks))
+        failure = "" if graphs else events.last_failure
+        return report.Report(complete, graphs, describe.breaks(breaks), failure)

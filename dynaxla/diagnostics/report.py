@@ -1,12 +1,12 @@
 """A report as plain data, and as versioned JSON."""
 
-import dataclasses
-import functools
 import json
-import typing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+
+import msgspec
+
+from dynaxla import bounded_json
 
 FORMAT = "dynaxla-report"
 VERSION = 1
@@ -96,47 +96,44 @@ class Graph:
 
 @dataclass
 class Report:
+    complete: bool
+    """False if the process died, and this is what it had saved by then."""
+    graphs: list[Graph]
+    breaks: list[Break]
+    failure: str = ""
+    """If graphs were received but there is none above: the error of the last."""
     command: list[str] = field(default_factory=list)
     started: float = 0.0
     exit_status: int = 0
-    complete: bool = False
-    """False if the process died, and this is what it had saved by then."""
-    graphs: list[Graph] = field(default_factory=list)
-    breaks: list[Break] = field(default_factory=list)
 
 
 def dumps(report: Report) -> bytes:
     return json.dumps({"format": FORMAT, "version": VERSION, **vars(report)}, default=vars).encode()
 
 
-@functools.cache
-def _field_types(kind: type) -> dict[str, Any]:
-    return typing.get_type_hints(kind)
+def _decode(path: Path, data: bytes) -> Report:
+    try:
+        document = bounded_json.loads(data)
+    except ValueError as problem:
+        raise _damaged(path, f"it {problem}") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise UnreadableReport(f"{path} is not a report of `dynaxla run`")
+    if (version := document.get("version")) != VERSION:
+        raise UnreadableReport(f"{path} has format {version}; this dynaxla reads {VERSION}")
+    try:
+        return msgspec.convert(document, Report)
+    except msgspec.ValidationError as problem:
+        raise _damaged(path, str(problem)) from None
 
 
-def _read(kind: Any, value: Any) -> Any:
-    if typing.get_origin(kind) is list and isinstance(value, list):
-        [item_kind] = typing.get_args(kind)
-        return [_read(item_kind, item) for item in value]
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
-        return kind(**{name: _read(t, value[name]) for name, t in _field_types(kind).items()})
-    if type(value) is kind or (kind is float and type(value) is int):
-        return value
-    raise ValueError(f"expected {kind}")
+def _damaged(path: Path, problem: str) -> UnreadableReport:
+    return UnreadableReport(f"the report {path} is damaged: {problem}; run the program again")
 
 
 def load(path: Path) -> Report:
     try:
-        data = json.loads(path.read_bytes())
-        if not isinstance(data, dict) or data.get("format") != FORMAT:
-            raise UnreadableReport(f"{path} is not a report of `dynaxla run`")
-        if data["version"] != VERSION:
-            found = data["version"]
-            raise UnreadableReport(f"{path} has format {found}; this dynaxla reads {VERSION}")
-        return _read(Report, data)
+        return _decode(path, path.read_bytes())
     except FileNotFoundError:
         raise UnreadableReport(f"no report at {path}; `dynaxla run SCRIPT` makes one") from None
     except OSError as error:
         raise UnreadableReport(f"cannot read the report {path}: {error.strerror}") from None
-    except (KeyError, RecursionError, ValueError):
-        raise UnreadableReport(f"the report {path} is damaged; run the program again") from None

@@ -24,8 +24,10 @@ def counted(number: int, noun: str, plural: str = "") -> str:
     return f"{number} {noun if number == 1 else plural or noun + 's'}"
 
 
-def why_xla_never_ran(graphs: Iterable[Graph]) -> str:
+def why_xla_never_ran(graphs: Iterable[Graph], failure: str = "") -> str:
     """Empty if it did run."""
+    if failure:
+        return f"XLA never ran: a graph reached dynaxla, and failed with {failure}"
     graphs = list(graphs)
     if any(executable.runs for graph in graphs for executable in graph.executables):
         return ""

@@ -59,5 +59,5 @@ def totals(report: Report) -> dict[str, Any]:
         "recompiles": sum(bool(compilation.trigger) for compilation in timeline),
         "compile_seconds": sum(compilation.seconds for compilation in timeline),
         "fallback_ops": fallbacks,
-        "note": text.why_xla_never_ran(report.graphs),
+        "note": text.why_xla_never_ran(report.graphs, report.failure),
     }

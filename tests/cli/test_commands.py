@@ -1,8 +1,11 @@
+import hashlib
 import json
 import os
 import signal
+import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from dynaxla.cache.store import Store
 from dynaxla.cli import output
 from dynaxla.cli.main import main
 from dynaxla.cli.run import last_report
+from dynaxla.diagnostics import report, timeline
 from dynaxla.diagnostics.recorder import Recorder
 from tests.cache.test_store import made_up
 from tests.helpers import on_xla
@@ -132,6 +136,8 @@ def test_names_stay_text(recorded, capsys, monkeypatch):
         b"[]",
         b'{"format": "dynaxla-report", "version": 2}',
         b'{"format": "dynaxla-report", "version": 1, "graphs": [3]}',
+        b'{"format": "dynaxla-report", "version": 1}',
+        pytest.param(b"[" * 100_000, id="deep"),
     ],
 )
 def test_a_missing_or_damaged_report_gets_one_line(tmp_path, content):
@@ -141,6 +147,63 @@ def test_a_missing_or_damaged_report_gets_one_line(tmp_path, content):
     for name in ("guards", "recompiles"):
         [line] = command(name, str(path), status=1).splitlines()
         assert str(path) in line
+
+
+def test_files_of_the_first_release_open_list_and_prune():
+    """They are never regenerated: every later release must read them."""
+    old = Path(__file__).parent / "version-1"
+    static, dynamic = as_json("guards", str(old / "report.json"))
+    assert (static["function"], static["file"], static["calls"]) == ("scale", "train.py", 1)
+    assert dynamic["fallbacks"][0]["op"] == "aten.linalg_inv_ex.default"
+    assert "1 recompilation" in command("recompiles", str(old / "report.json"))
+
+    [file] = old.glob("*.dxla")
+    store = Store(folder.location())
+    store.save(file.stem, file.read_bytes(), limit=1 << 20)
+    [listed] = as_json("cache", "ls")
+    assert (listed["key"], listed["name"]) == (file.stem, "scale/0")
+    assert listed["shapes"] == "x: float32[3, 2], rows: int64[2]"
+    assert "stablehlo.gather" in command("cache", "show", "scale", "--stablehlo")
+    assert as_json("cache", "verify")["damaged"] == {}
+    assert as_json("cache", "prune", "--max-size", "1K")["removed"] == 1
+    assert not store.files()
+
+
+def test_a_report_keeps_names_that_are_not_unicode(tmp_path):
+    written = report.Report(True, [], [], command=[os.fsdecode(b"na\xefve.py")])
+    (tmp_path / "report.json").write_bytes(report.dumps(written))
+    assert report.load(tmp_path / "report.json") == written
+
+
+def test_a_deeply_nested_cache_header_is_damage():
+    key, data = made_up(1)
+    header = b"[" * 100_000
+    body = struct.pack("<IQQ", len(header), 0, 0) + header
+    Store(folder.location()).save(key, data[:12] + hashlib.sha256(body).digest() + body, 1 << 20)
+    assert "(damaged)" in command("cache", "ls")
+    assert "nested more than 256 levels" in command("cache", "verify", status=1)
+
+
+def test_a_graph_that_failed_is_not_taken_for_none(monkeypatch, tmp_path):
+    monkeypatch.setenv("DYNAXLA_SHAPES", "round")
+    monkeypatch.setattr(events, "last_failure", "")
+    with pytest.raises(Exception, match="DYNAXLA_SHAPES must be"):
+        on_xla(torch.neg)(torch.ones(2))
+    Recorder(path := tmp_path / "report.json").save(complete=True)
+    summary = timeline.totals(report.load(path))["note"]
+    for text in (summary, command("guards", str(path)), command("recompiles", str(path))):
+        assert "failed with OptionError: DYNAXLA_SHAPES must be" in text
+
+
+def test_commands_name_a_bad_variable(monkeypatch, tmp_path):
+    monkeypatch.setenv("DYNAXLA_CACHE_DIR", "~no-such-user")
+    for words in (["cache", "ls"], ["guards"]):
+        [line] = command(*words, status=1).splitlines()
+        assert "DYNAXLA_CACHE_DIR must be" in line
+    (tmp_path / "empty.py").write_text("")
+    assert "DYNAXLA_CACHE_DIR must be" in command("run", str(tmp_path / "empty.py"))
+    monkeypatch.setenv("DYNAXLA_CACHEDIR", "elsewhere")
+    assert "did you mean DYNAXLA_CACHE_DIR" in command("cache", "ls", status=1)
 
 
 def test_reading_imports_neither_torch_nor_jax(recorded):
