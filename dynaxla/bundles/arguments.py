@@ -7,7 +7,7 @@ import torch
 
 from dynaxla.bundles import trees
 from dynaxla.bundles.errors import BundleError
-from dynaxla.bundles.expressions import evaluate, show, solve
+from dynaxla.bundles.expressions import constant, evaluate, holds, show, solve
 from dynaxla.bundles.store import Signature
 
 
@@ -26,12 +26,19 @@ def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
     return [leaves[index] for index in range(len(leaves))]
 
 
+def _is_same_constant(value: Any, fixed: Any) -> bool:
+    if isinstance(value, torch.Tensor) or getattr(value, "ndim", 0):
+        return False
+    both_are_nan = value != value and fixed != fixed
+    return both_are_nan or value == fixed
+
+
 def _lengths(spec: Mapping[str, Any], value: Any) -> list[tuple[str, Any, int]]:
     """What an input says of the sizes: each place, its expression, and its length here."""
     name = spec["name"]
     if "constant" in spec:
-        if isinstance(value, torch.Tensor) or value != spec["constant"]:
-            raise BundleError(f"{name} was fixed at {spec['constant']!r} when it was exported")
+        if not _is_same_constant(value, fixed := constant(spec["constant"])):
+            raise BundleError(f"{name} was fixed at {fixed!r} when it was exported")
         return []
     if "number" in spec:
         if not isinstance(value, int):
@@ -76,6 +83,6 @@ def sizes_of(signature: Signature, leaves: Sequence[Any]) -> dict[str, int]:
     for name, spec in signature["sizes"].items():
         _check_range(name, sizes[name], spec)
     for condition in signature["conditions"]:
-        if not evaluate(condition, sizes):
+        if not holds(condition, sizes):
             raise BundleError(f"the bundle needs {show(condition)}, but the sizes are {sizes}")
     return sizes

@@ -12,7 +12,7 @@ import torch
 from dynaxla import events
 from dynaxla.bundles import arguments, store, trees
 from dynaxla.bundles.errors import BundleError
-from dynaxla.bundles.expressions import evaluate
+from dynaxla.bundles.expressions import constant, evaluate
 from dynaxla.compat import stablehlo, xla
 from dynaxla.errors import CompilationError
 from dynaxla.runtime import client, forks, transfer
@@ -70,7 +70,11 @@ class Bundle:
 
         def read(spec: Mapping[str, Any]) -> Any:
             if "result" not in spec:
-                return evaluate(spec["number"], sizes) if "number" in spec else spec["constant"]
+                return (
+                    evaluate(spec["number"], sizes)
+                    if "number" in spec
+                    else constant(spec["constant"])
+                )
             stored = results[spec["result"]]
             region = stored[_region(spec["shape"], sizes)]
             if region.shape == stored.shape:

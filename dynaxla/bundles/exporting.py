@@ -11,11 +11,12 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 import dynaxla
+from dynaxla import bounded_json
 from dynaxla.bundles import buckets as bucketing
 from dynaxla.bundles import programs, translation, trees
 from dynaxla.bundles.bundle import Bundle
 from dynaxla.bundles.errors import BundleError
-from dynaxla.bundles.expressions import Expression
+from dynaxla.bundles.expressions import Expression, encode_floats
 from dynaxla.compat import exported
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import TensorType, Var
@@ -252,7 +253,7 @@ class _Exporter:
             dynamic[name] = self._size(symbol, buckets[symbol], name in given)
         signature = {
             "producer": f"dynaxla {dynaxla.__version__}",
-            "stablehlo_version": programs.STABLEHLO_VERSION,
+            "stablehlo_version": programs.version_needed(files.values()),
             "name": self.plan.name,
             "positional": self.positional,
             "keywords": self.keywords,
@@ -265,4 +266,8 @@ class _Exporter:
             "operands": [self._operand(var) for var in self.segment.inputs],
             "programs": entries,
         }
-        return Bundle((signature, files, self.weights))
+        try:
+            bounded_json.check_depth(signature)
+        except bounded_json.TooDeep as problem:
+            raise BundleError(f"the signature {problem}; flatten arguments and results") from None
+        return Bundle((encode_floats(signature), files, self.weights))

@@ -28,11 +28,38 @@ _INFIX = {
 }
 
 
+def encode_floats(item: Any) -> Any:
+    """A document with ``{"float": "inf"}`` and the like for the floats that JSON lacks."""
+    if isinstance(item, dict):
+        return {key: encode_floats(part) for key, part in item.items()}
+    if isinstance(item, list):
+        return list(map(encode_floats, item))
+    return {"float": str(item)} if isinstance(item, float) and not math.isfinite(item) else item
+
+
+def holds_encoded_floats(item: Any) -> bool:
+    if isinstance(item, dict):
+        return isinstance(item.get("float"), str) or any(map(holds_encoded_floats, item.values()))
+    return isinstance(item, list) and any(map(holds_encoded_floats, item))
+
+
+def constant(item: Any) -> Any:
+    return float(item["float"]) if isinstance(item, dict) else item
+
+
 def evaluate(expression: Expression, sizes: Mapping[str, int]) -> Any:
     if isinstance(expression, list):
         function, *arguments = expression
         return FUNCTIONS[function](*(evaluate(argument, sizes) for argument in arguments))
-    return sizes[expression] if isinstance(expression, str) else expression
+    return sizes[expression] if isinstance(expression, str) else constant(expression)
+
+
+def holds(condition: Expression, sizes: Mapping[str, int]) -> bool:
+    """False also where it has no value, as when a size makes a divisor zero."""
+    try:
+        return bool(evaluate(condition, sizes))
+    except (ArithmeticError, ValueError):
+        return False
 
 
 def names_in(expression: Expression) -> set[str]:
@@ -53,7 +80,7 @@ def solve(expression: Expression, value: int) -> dict[str, int]:
 
 def show(expression: Expression, nested: bool = False) -> str:
     if not isinstance(expression, list):
-        return str(expression)
+        return str(constant(expression))
     function, *arguments = expression
     if function not in _INFIX:
         return f"{function}({', '.join(map(show, arguments))})"

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from dynaxla.bundles import store
 from dynaxla.bundles.errors import BundleError
 from dynaxla.compat import exported, stablehlo
 from dynaxla.compat.operators import operator_of
-from dynaxla.errors import FallbackError
+from dynaxla.errors import CompilationError, FallbackError
 from dynaxla.frontend.importer import import_graph
 from dynaxla.ir.plan import Node, Place, Plan, Segment, Sizing, TensorType, Var
 from dynaxla.lowering.decompositions import decompositions
@@ -23,9 +23,6 @@ from dynaxla.lowering.segment import lower, node_at, operand_symbols
 from dynaxla.lowering.table import RULES
 from dynaxla.options import Options
 from dynaxla.passes import pipeline
-
-STABLEHLO_VERSION = "1.0.0"
-"""The oldest that serves, so that the most consumers can read it."""
 
 _MAX_PROGRAMS = 512
 _CUSTOM_CALL = re.compile(r'stablehlo\.custom_call.*loc\("([^"]+)"\)')
@@ -103,6 +100,11 @@ def without_folders(text: str, node: Node) -> str:
     return text.replace(folder + os.sep, "") if folder else text
 
 
+def version_needed(programs: Iterable[bytes]) -> str:
+    """The oldest StableHLO that reads them all."""
+    return ".".join(map(str, max(map(stablehlo.version_of, programs))))
+
+
 def lower_buckets(
     segment: Segment, buckets: Mapping[str, list[int]], names: Mapping[str, str]
 ) -> tuple[list[dict[str, Any]], dict[str, bytes]]:
@@ -115,11 +117,17 @@ def lower_buckets(
         used = {symbol: size for symbol, size in chosen.items() if symbol in segment.symbols}
         exact = {s: size for s, size in used.items() if size == 1 or s in segment.exact}
         sizing = Sizing(tuple(exact.items()), tuple(p for p in used.items() if p[0] not in exact))
-        module = lower(segment, sizing)
+        try:
+            module = lower(segment, sizing)
+        except CompilationError as error:
+            if not isinstance(error.__cause__, ZeroDivisionError):
+                raise
+            where = ", ".join(f"{names[symbol]} = {size}" for symbol, size in chosen.items())
+            raise BundleError(f"the model divides by zero at {where}; omit that bucket") from error
         if found := _CUSTOM_CALL.search(module.text):
             raise _refuse(node_at(segment, found[1]), "its rule calls a kernel that only XLA has")
         file = store.program_file(number)
-        files[file] = stablehlo.to_portable(module.text, STABLEHLO_VERSION)
+        files[file] = stablehlo.to_portable(module.text)
         nodes = [node_at(segment, check.location) for check in module.checks]
         checks = [
             {"error": c.error, "message": without_folders(f"{c.message}\n(in {n.describe()})", n)}

@@ -13,10 +13,13 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from dynaxla import bounded_json, options
 from dynaxla.bundles.errors import BundleError
+from dynaxla.bundles.expressions import encode_floats, holds_encoded_floats
 
 FORMAT = "dynaxla-bundle"
-VERSION = 1
+VERSION = 2
+"""Version 2 added floats that are not finite. A bundle without any is written as version 1."""
 SIGNATURE = "signature.json"
 WEIGHTS = "weights.safetensors"
 _OUR_FILES = re.compile(r"signature\.json|weights\.safetensors|program-\d+\.mlirbc")
@@ -53,9 +56,10 @@ def _fill(folder: Path, contents: Contents) -> None:
         (folder / name).write_bytes(program)
     safetensors.torch.save_file(weights, folder / WEIGHTS)
     files = {name: _file_digest(folder / name) for name in (WEIGHTS, *programs)}
-    document = {"format": FORMAT, "version": VERSION, **signature, "files": files}
+    version = 2 if holds_encoded_floats(signature) else 1
+    document = {"format": FORMAT, "version": version, **signature, "files": files}
     document["sha256"] = _own_digest(document)
-    (folder / SIGNATURE).write_text(json.dumps(document, indent=1) + "\n")
+    (folder / SIGNATURE).write_text(json.dumps(document, indent=1, allow_nan=False) + "\n")
     # safetensors makes its file readable by the owner alone.
     shutil.copymode(folder / SIGNATURE, folder / WEIGHTS)
     for path in (*folder.iterdir(), folder):
@@ -67,7 +71,7 @@ def _check_replaceable(folder: Path) -> None:
         raise BundleError(f"{folder} is a file; a bundle is a folder, and replaces only a bundle")
     names = sorted(path.name for path in folder.iterdir())
     try:
-        ours = json.loads((folder / SIGNATURE).read_bytes())["format"] == FORMAT
+        ours = bounded_json.loads((folder / SIGNATURE).read_bytes())["format"] == FORMAT
     except (OSError, ValueError, LookupError, TypeError):
         ours = False
     if foreign := [name for name in names if not (ours and _OUR_FILES.fullmatch(name))]:
@@ -77,8 +81,15 @@ def _check_replaceable(folder: Path) -> None:
         )
 
 
+def _folder(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(options.parse_folder(path))
+    except ValueError as expected:
+        raise BundleError(f"a bundle needs {expected}, not {path!r}") from None
+
+
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
-    folder = Path(path).expanduser().resolve()
+    folder = _folder(path).resolve()
     replaces = folder.exists()
     if replaces:
         _check_replaceable(folder)
@@ -107,9 +118,9 @@ def _read_signature(folder: Path) -> Signature:
         problem = f"it holds no {SIGNATURE}" if folder.is_dir() else "there is no such folder"
         raise BundleError(f"{folder} is not a bundle: {problem}")
     try:
-        document = json.loads((folder / SIGNATURE).read_bytes())
-    except ValueError as error:
-        raise _damaged(folder, f"{SIGNATURE} is not JSON ({error})") from None
+        document = bounded_json.loads((folder / SIGNATURE).read_bytes())
+    except ValueError as problem:
+        raise _damaged(folder, f"{SIGNATURE} {problem}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise BundleError(f"{folder} is not a bundle, or is damaged: {SIGNATURE} names no {FORMAT}")
     version = document.get("version")
@@ -120,11 +131,14 @@ def _read_signature(folder: Path) -> Signature:
         )
     if document.get("sha256") != _own_digest(document):
         raise _damaged(folder, f"{SIGNATURE} does not match its checksum")
-    return document
+    if not isinstance(document.get("files"), dict) or WEIGHTS not in document["files"]:
+        raise _damaged(folder, f"{SIGNATURE} does not list its files")
+    # The first release wrote Python's Infinity and NaN, which its checksum covers as they are.
+    return encode_floats(document)
 
 
 def read(path: str | os.PathLike[str]) -> Contents:
-    folder = Path(path).expanduser()
+    folder = _folder(path)
     document = _read_signature(folder)
     for name, digest in document["files"].items():
         if not _OUR_FILES.fullmatch(name) or not (folder / name).is_file():

@@ -1,4 +1,6 @@
+import functools
 import json
+import math
 import os
 import random
 import shutil
@@ -23,6 +25,10 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+def strictly_read(folder):
+    return json.loads((folder / "signature.json").read_text(), parse_constant=pytest.fail)
+
+
 def test_a_bundle_of_version_1_still_runs():
     bundle = dynaxla.load(VERSION_1)
     table = torch.arange(12.0).view(4, 3) / 10 - 0.5
@@ -34,6 +40,62 @@ def test_a_bundle_of_version_1_still_runs():
         assert (got["length"], got["calls"].item()) == (length, calls)
     with pytest.raises(IndexError):
         bundle(torch.tensor([4]), scale=2.0)
+
+
+def test_a_bundle_of_version_1_with_infinity_still_runs(tmp_path):
+    path = VERSION_1.with_name("version-1-infinity")
+    assert "-Infinity" in (path / "signature.json").read_text()
+    dynaxla.load(path).save(tmp_path)
+    assert strictly_read(tmp_path)["version"] == 2
+    x = torch.randn(3)
+    for bundle in map(dynaxla.load, (path, tmp_path)):
+        torch.testing.assert_close(bundle(x, -math.inf), (x * 2, math.inf))
+
+
+def test_a_signature_is_json_whatever_its_constants(folder, tmp_path):
+    def fill(x, low, missing):
+        return x.clamp(min=low).where(x > 0, missing), math.inf, -math.inf, "inf"
+
+    x = torch.randn(5)
+    exported = dynaxla.export(fill, (x, -math.inf, math.nan))
+    json.dumps(exported.signature, allow_nan=False)
+    exported.save(tmp_path / "new")
+    assert strictly_read(tmp_path / "new")["version"] == 2
+    for bundle in (exported, dynaxla.load(tmp_path / "new")):
+        *got, text = bundle(x, -math.inf, math.nan)
+        torch.testing.assert_close(got, fill(x, -math.inf, math.nan)[:3], equal_nan=True)
+        assert text == "inf"
+        with pytest.raises(dynaxla.DynaxlaError, match="low was fixed at -inf"):
+            bundle(x, math.inf, math.nan)
+        with pytest.raises(dynaxla.DynaxlaError, match="missing was fixed at nan"):
+            bundle(x, -math.inf, 0.0)
+    # The first release can still read what needs nothing newer.
+    dynaxla.load(folder).save(folder)
+    assert strictly_read(folder)["version"] == 1
+
+
+@pytest.mark.parametrize("depth", [256, 900, 100_000])
+def test_deep_nesting_is_refused(folder, depth):
+    bundle, path = dynaxla.load(folder), folder / "signature.json"
+    path.write_text(path.read_text().replace("{", f'{{"deep": {"[" * depth}{"]" * depth},', 1))
+    with pytest.raises(dynaxla.DynaxlaError, match="json is nested more than 256 levels"):
+        dynaxla.load(folder)
+    with pytest.raises(dynaxla.DynaxlaError, match="which saving would delete"):
+        bundle.save(folder)
+
+
+def test_a_bundle_too_deep_to_load_is_not_exported():
+    def nest(x):
+        return functools.reduce(lambda inner, _: {"in": inner}, range(90), x + 1)
+
+    with pytest.raises(dynaxla.DynaxlaError, match="signature is nested more than 256 levels"):
+        dynaxla.export(nest, (torch.ones(2),))
+
+
+def test_an_unknown_home_is_named(folder):
+    for use in (dynaxla.load, dynaxla.load(folder).save):
+        with pytest.raises(dynaxla.DynaxlaError, match="~no-such-user names no user's home"):
+            use("~no-such-user/bundle")
 
 
 def test_any_damage_is_reported(folder):
@@ -55,7 +117,7 @@ def test_any_damage_is_reported(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format version 2, .* install a newer dynaxla"),
+        ({"version": 3}, "format version 3, .* install a newer dynaxla"),
         ({"sizes": {}}, "signature.json does not match its checksum"),
         ({"format": "other"}, "is not a bundle"),
     ],
