@@ -18,6 +18,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import dynaxla
+
 BACKEND = os.environ.get("BACKEND", "dynaxla")
 DATA_DEPENDENT = {
     "capture_scalar_outputs": True,
@@ -32,6 +34,11 @@ def build(fn, fullgraph=True, fallback="error", **options):
     if BACKEND == "dynaxla":
         options["options"] = {"fallback": fallback}
     return torch.compile(fn, backend=BACKEND, fullgraph=fullgraph, **options)
+
+
+def assert_xla_ran(at_least):
+    """Where graph breaks are allowed, Dynamo could leave everything to eager."""
+    assert BACKEND != "dynaxla" or dynaxla.stats().executions >= at_least
 
 
 def close(got, want, rtol=1e-4, atol=1e-5):
@@ -58,14 +65,16 @@ def value_and_grads(fn, *args):
     return out.detach(), [a.grad for a in args if a.requires_grad]
 
 
-def check_rejects(fn, good, *bad):
-    """Bad arguments raise as in eager; good ones work before and afterwards."""
+def check_rejects(error, fn, good, *bad):
+    """Bad arguments raise eager's type of error; good ones work before and afterwards."""
     fast = build(fn)
     close(fast(*good), fn(*good))
     for args in bad:
-        for run in (fn, fast):
-            with pytest.raises((IndexError, RuntimeError, AssertionError)):
-                run(*args)
+        with pytest.raises(error):
+            fn(*args)
+        with pytest.raises(error) as caught:
+            fast(*args)
+        assert caught.type is error
     close(fast(*good), fn(*good))
 
 
@@ -253,6 +262,7 @@ def test_compiled_optimizer_follows_a_decaying_learning_rate():
         return weight.detach(), optimizer.state[weight]["momentum_buffer"]
 
     close(train(lambda f: build(f, fullgraph=False)), train(lambda f: f))
+    assert_xla_ran(at_least=len(grads))
 
 
 # Symbolic and data-dependent shapes
@@ -397,6 +407,7 @@ def test_numpy_code_continues_after_a_graph_break():
 
     samples = np.linspace(0.1, 1.7, 10)
     got = build(fn, fullgraph=False)(samples)
+    assert_xla_ran(at_least=2)
     assert isinstance(got, np.ndarray)
     close(got, fn(samples), rtol=1e-12, atol=1e-12)
 
@@ -551,6 +562,7 @@ def test_embedding_rejects_ids_outside_the_table():
     """Token ids that are too large or negative raise instead of being clamped."""
     table = torch.randn(7, 3)
     check_rejects(
+        IndexError,
         lambda ids: F.embedding(ids, table),
         [torch.tensor([0, 6, 3])],
         [torch.tensor([0, 7, 3])],
@@ -571,7 +583,12 @@ def test_negative_tensor_indices_count_from_the_end():
 def test_integer_division_by_zero_raises():
     """A zero integer divisor is an error, not a made-up quotient."""
     a = torch.tensor([9, 8, 7])
-    check_rejects(lambda x, y: x // y, [a, torch.tensor([2, 3, 4])], [a, torch.tensor([2, 0, 4])])
+    check_rejects(
+        RuntimeError,
+        lambda x, y: x // y,
+        [a, torch.tensor([2, 3, 4])],
+        [a, torch.tensor([2, 0, 4])],
+    )
 
 
 def test_assert_on_tensor_values_still_fires():
@@ -580,7 +597,16 @@ def test_assert_on_tensor_values_still_fires():
     source = "def fn(w):\n    assert (w >= 0).all(), 'negative'\n    return w / w.sum()"
     scope = {"__name__": __name__}
     exec(source, scope)
-    check_rejects(scope["fn"], [torch.tensor([1.0, 3.0])], [torch.tensor([-1.0, 3.0])])
+    fn, good, bad = scope["fn"], torch.tensor([1.0, 3.0]), torch.tensor([-1.0, 3.0])
+    with pytest.raises(AssertionError, match="negative"):
+        fn(bad)
+    fast = build(fn)
+    close(fast(good), fn(good))
+    # For every backend, Dynamo turns the statement into `_assert_async`, which raises this.
+    with pytest.raises(RuntimeError, match="negative") as caught:
+        fast(bad)
+    assert caught.type is RuntimeError
+    close(fast(good), fn(good))
 
 
 def test_extrema_with_nan_and_ties():

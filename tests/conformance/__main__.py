@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from tests.conformance import page, workers
+from tests.conformance import expected, page, workers
 from tests.conformance.judge import FAILURES, Verdict
 from tests.conformance.suites import SUITES
 
@@ -74,8 +74,15 @@ def main(suites, patterns, retry, samples, fresh, report, jobs, device):
     click.echo(page.summary(verdicts))
     if device == "cpu" and not patterns:
         (_ROOT / "docs" / "op-coverage.md").write_text(page.render(verdicts))
-    failed = any(v.status in FAILURES for s in suites for v in verdicts[s].values())
-    raise SystemExit(int(failed))
+    surprises = [
+        f"FAILED {suite} {entry}: {reason}"
+        for suite in suites
+        for entry, verdict in verdicts[suite].items()
+        if (not patterns or is_due(suite, entry))
+        and (reason := expected.surprise(suite, entry, verdict, device))
+    ]
+    click.echo("\n".join(surprises) or "No unexpected verdict.")
+    raise SystemExit(int(bool(surprises)))
 
 
 main(prog_name="python -m tests.conformance")

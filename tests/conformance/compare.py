@@ -47,7 +47,7 @@ def _compare_values(got, want, exact):
             raise Mismatch("wrong", " ".join(str(error).split())) from None
 
 
-def compare(got, want, in_double, values=True):
+def compare(got, want, in_double, values=True, strides=True):
     """Compare two observations of a call. `in_double` observes it in float64, if need be."""
     for part in want:
         ours, theirs = tree_leaves(got[part]), tree_leaves(want[part])
@@ -60,7 +60,7 @@ def compare(got, want, in_double, values=True):
                 return tree_leaves(observed[part])[position] if observed else None
 
             try:
-                _compare_leaf(a, b, exact, values, strides=part != "gradients")
+                _compare_leaf(a, b, exact, values, strides and part != "gradients")
             except Mismatch as mismatch:
                 raise Mismatch(mismatch.kind, f"{part}[{position}]: {mismatch}") from None
 

@@ -5,13 +5,13 @@ if that fails is each tried alone, and only a sample that fails alone is tried w
 """
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch._dynamo.exc import TorchRuntimeError
 
 import dynaxla
-from tests.conformance.calls import apply_all, observe, seed
+from tests.conformance.calls import apply_all, observe, seed, tensors_in
 from tests.conformance.compare import Mismatch, compare
 
 FAILURES = ("wrong", "strides", "error", "crash")
@@ -107,6 +107,53 @@ def judge(rounds, options=None, **settings):
                 return Verdict(failure.status, f"sample {position}: {failure.detail}", [], count)
             excused = excused or Verdict("excluded", baseline.detail, [], count)
     return excused or passed(count)
+
+
+def _export_failure(calls):
+    """How a bundle of the calls differs from eager, or None."""
+    tensors = [tensor for call in calls for tensor in call.fresh().tensors()]
+
+    def program(*given):
+        rest = iter(given)
+        bound = [call.map(lambda _: next(rest)) for call in calls]
+        return apply_all((call.function, call.args, call.kwargs) for call in bound)
+
+    try:
+        with torch.no_grad():
+            traced = torch.export.export(_Program(program), tuple(tensors))
+    except Exception as error:
+        return Verdict("excluded", describe(error))
+    try:
+        bundle, has_values = dynaxla.export(traced), not _draws(calls)
+        observed = observe(lambda plain: bundle(*tensors_in(plain)), calls)
+        for call, got, want in zip(calls, observed, observe(apply_all, calls), strict=True):
+            in_double = functools.cache(lambda call=call: in_eager(call.in_double()))
+            compare(got, want, in_double, has_values and call.has_values, strides=False)
+    except dynaxla.FallbackError as error:
+        return Verdict("excluded", describe(error))
+    except Mismatch as mismatch:
+        return Verdict(mismatch.kind, str(mismatch))
+    except Exception as error:
+        return Verdict("error", describe(error))
+    return None
+
+
+class _Program(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+def judge_export(calls):
+    """What has a rule must also serialize, and compute the same from a bundle."""
+    calls = [call for call in calls if tensors_in(in_eager(call)["result"])]
+    if not calls:
+        return Verdict("empty")
+    if _export_failure(calls) is None:
+        return Verdict("xla", samples=len(calls))
+    alone = [failure for call in calls if (failure := _export_failure([call]))]
+    worst = max(alone, key=lambda verdict: verdict.status in FAILURES, default=Verdict("xla"))
+    return replace(worst, samples=len(calls))
 
 
 def _raised(program, call):

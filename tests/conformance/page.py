@@ -8,17 +8,9 @@ from importlib.metadata import version
 from tests.conformance import suites
 from tests.conformance.compare import ERROR_RATIO
 from tests.conformance.core_aten import WITHOUT_RULE, core_ops
+from tests.conformance.expected import CAUSES
 from tests.conformance.judge import FAILURES
 from tests.conformance.suites import SUITES
-
-_INEXACT_IN_EAGER = "Eager's is up to 1e-6 from SciPy's value, and dynaxla's within 1e-13."
-_CAUSES = {
-    ("gradients", "linalg.householder_product"): (
-        "Rounding in an ill-conditioned formula: 3 times as far from float64 as eager is."
-    ),
-    ("dynamic", "mode"): "The most frequent value occurs twice, and dynaxla gives its other index.",
-    **{("float64", f"special.bessel_{kind}"): _INEXACT_IN_EAGER for kind in ("j0", "j1", "y1")},
-}
 
 _METHOD = f"""\
 ## Method
@@ -41,12 +33,15 @@ non-contiguous inputs.
 - An `error_inputs` sample must raise eager's type of error, or else behave as under aot_eager.
 - Under `dynamic=True`, samples run padded, with NaN and wild indices in the padding, and again
   with their longest axes one shorter where eager accepts that.
+- Under `export`, the samples become one bundle, which is then called. Its results are contiguous,
+  so strides are not compared. What needs ATen, or what `torch.export` refuses, is excluded.
 - *Wholly on XLA* means that `stats().fallback_ops` stayed empty. An entry that only makes a view,
   or that Dynamo folds away, counts too.
 
 ## Running the sweep
 
-The sweep keeps its verdicts in `.conformance/` and resumes where it stopped.
+The sweep keeps its verdicts in `.conformance/` and resumes where it stopped. It exits with 0 if
+only the entries in `tests/conformance/expected.py` fail, and with 1 if one of those stops failing.
 
 | `make conformance ARGS=...` | runs |
 | --- | --- |
@@ -100,7 +95,7 @@ def _brief(detail):
 def _failures(verdicts):
     rows = [
         f"| `{entry}` | {suite} | {verdict.status} | {_brief(verdict.detail)} "
-        f"| {_CAUSES.get((suite, entry), 'Not yet known.')} |"
+        f"| {CAUSES.get((suite, entry), 'Not yet known.')} |"
         for suite, entry, verdict in _with_status(verdicts, FAILURES)
     ]
     header = ["| entry | suite | kind | detail | cause |", "| --- | --- | --- | --- | --- |"]

@@ -22,6 +22,7 @@ from tests.conformance.judge import (
     in_eager,
     judge,
     judge_errors,
+    judge_export,
     passed,
 )
 
@@ -92,6 +93,14 @@ def _forward(dtype, info, device, cap):
 
 def _gradients(info, device, cap):
     return judge([_op_calls(info, device, torch.float32, cap, grad=True)])
+
+
+def _exported(info, device, cap):
+    # Bundles run on the CPU, and take their inputs without the storage around them.
+    if device != "cpu" or "as_strided" in info.name:
+        return Verdict("empty")
+    dtype = torch.float32 if torch.float32 in info.supported_dtypes(device) else torch.int64
+    return judge_export(_op_calls(info, device, dtype, cap))
 
 
 def _errors(info, device, cap):
@@ -214,6 +223,7 @@ SUITES = {
     "int64": _in_dtype("int64"),
     "errors": Suite("`op_db`, `error_inputs`", OPS, _errors, cap=50),
     "dynamic": Suite("`op_db`, float32, `dynamic=True`", OPS, _dynamic),
+    "export": Suite("`op_db`, float32 or int64, `export`", OPS, _exported, cap=2),
     "modules": Suite("`module_db`, float32 with gradients", MODULES, _module),
     "optimizers": Suite("`optim_db`, float32", OPTIMIZERS, _optimizer),
 } | {name: _in_dtype(name) for name in ("bool", "bfloat16", "float64", "complex64", "float16")}

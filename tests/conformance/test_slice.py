@@ -9,6 +9,8 @@ from dynaxla.lowering.rules.reductions import trace
 from dynaxla.lowering.table import RULES, Rule
 from tests.conformance.compare import Mismatch, compare
 from tests.conformance.core_aten import WITHOUT_RULE, core_ops
+from tests.conformance.expected import CAUSES, surprise
+from tests.conformance.judge import Verdict
 from tests.conformance.suites import SUITES
 
 SLICE = {
@@ -29,6 +31,7 @@ SLICE = {
     "int64": "gcd pow remainder median isin",
     "errors": "gather index_add",
     "dynamic": "sort topk roll cumsum scatter_reduce.sum",
+    "export": "topk fft.rfft nn.functional.conv2d",
     "modules": "nn.Bilinear nn.GRUCell",
     "optimizers": "AdamW",
     "bool": "cummax scatter_add",
@@ -49,6 +52,18 @@ def test_entry_matches_eager_wholly_on_xla(suite, entry):
     verdict = SUITES[suite].run(entry, cap=1 if suite == "optimizers" else 2)
     # A malformed call is handed to ATen, which raises.
     assert verdict.status in (("xla", "aten") if suite == "errors" else ("xla",)), verdict
+
+
+def test_only_explained_entries_may_fail_and_they_must():
+    assert all(entry in SUITES[suite].entries for suite, entry in CAUSES)
+    known = next(iter(CAUSES))
+    assert not surprise(*known, Verdict("wrong"))
+    assert not surprise(*known, Verdict("xla", cap=2))
+    assert not surprise("float32", "add", Verdict("xla"))
+    assert surprise(*known, Verdict("xla"))
+    assert surprise(*known, Verdict("crash", cap=2))
+    assert surprise(*known, Verdict("wrong"), "cuda")
+    assert surprise("float32", "add", Verdict("wrong"))
 
 
 def test_core_aten_is_covered():
