@@ -74,6 +74,7 @@ def silu_backward(grad: Value, x: Value) -> Value:
 
 
 def _gelu_tanh(x: Value) -> Value:
+    """XLA's fast `tanh` and `erf` do here: adding 1 to them loses more, in eager too."""
     return hlo.tanh(_SQRT_2_OVER_PI * (x + _GELU_CUBIC * (x * x * x)))
 
 
@@ -142,14 +143,21 @@ def softplus_backward(grad: Value, x: Value, beta: Value, limit: Value) -> Value
     return hlo.where(x * beta > limit, grad, grad * numerics.sigmoid(x * beta))
 
 
+def _mish_gate(x: Value) -> Value:
+    """``tanh(softplus(x))``, with one `exp`. It is 1 long before 30."""
+    power = hlo.exp(hlo.minimum(x, 30))
+    excess = power * (power + 2)
+    return excess / (excess + 2)
+
+
 @activation(aten.mish.default)
 def mish(x: Value) -> Value:
-    return x * hlo.tanh(numerics.softplus(x))
+    return x * _mish_gate(x)
 
 
 @activation(aten.mish_backward.default)
 def mish_backward(grad: Value, x: Value) -> Value:
-    gate = hlo.tanh(numerics.softplus(x))
+    gate = _mish_gate(x)
     return grad * (gate + x * numerics.sigmoid(x) * (1 - gate * gate))
 
 
@@ -161,7 +169,7 @@ def log_sigmoid(op: Op, x: Value) -> tuple[Value, Value]:
     saved = hlo.exp(-hlo.absolute(x)) if x.ndim == len(buffer.shape) else None
     if saved is None or 0 in map(hlo.capacity, buffer.shape):
         saved = hlo.full(buffer.shape, 0, x.dtype)
-    return -numerics.softplus(-x), saved
+    return hlo.minimum(x, 0) - hlo.log1p(hlo.exp(-hlo.absolute(x))), saved
 
 
 @rule(aten.log_sigmoid_backward.default)

@@ -71,8 +71,8 @@ def bessel_y(order: int, x: Value) -> Value:
 
 def scaled_bessel_i(order: int, x: Value) -> Value:
     r = hlo.absolute(x)
-    far = polynomial(-1 / r, _hankel_terms(order, 24)) * hlo.rsqrt(r * (2 * math.pi))
-    return _with_parity(order, x, hlo.where(r < 15, _power_series(order, r, 1) * hlo.exp(-r), far))
+    far = polynomial(-1 / r, _hankel_terms(order, 30)) * hlo.rsqrt(r) * (2 * math.pi) ** -0.5
+    return _with_parity(order, x, hlo.where(r < 18, _power_series(order, r, 1) * hlo.exp(-r), far))
 
 
 def bessel_i(order: int, x: Value) -> Value:

@@ -2,11 +2,12 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
-from dynaxla.lowering import numerics
+from dynaxla.lowering import numerics, transcendental
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.rules.arithmetic import truncate
 from dynaxla.lowering.table import Op, pointwise, rule
@@ -15,47 +16,48 @@ _DIRECT = {
     aten.exp: "exponential",
     aten.expm1: "exponential_minus_one",
     aten.log: "log",
-    aten.log1p: "log_plus_one",
     aten.sqrt: "sqrt",
     aten.rsqrt: "rsqrt",
     aten.sin: "sine",
     aten.cos: "cosine",
     aten.tan: "tan",
-    aten.tanh: "tanh",
-    aten.atan2: "atan2",
-    aten.erf: "chlo.erf",
-    aten.erfc: "chlo.erfc",
     aten.acos: "chlo.acos",
-    aten.asin: "chlo.asin",
     aten.atan: "chlo.atan",
-    aten.cosh: "chlo.cosh",
-    aten.sinh: "chlo.sinh",
     aten.acosh: "chlo.acosh",
     aten.asinh: "chlo.asinh",
-    aten.atanh: "chlo.atanh",
 }
-_REAL_ONLY = (aten.atan2, aten.erf, aten.erfc)
 for _op, _name in _DIRECT.items():
-    pointwise(_op.default, floats_only=_op in _REAL_ONLY)(functools.partial(hlo.elementwise, _name))
+    pointwise(_op.default)(functools.partial(hlo.elementwise, _name))
+
+
+def _by_kind(of_real: Callable[[Value], Value], name: str, x: Value) -> Value:
+    return hlo.elementwise(name, x) if x.dtype.is_complex else of_real(x)
+
+
+_ONLY_COMPLEX_IS_DIRECT = {
+    aten.log1p: (transcendental.log1p, "log_plus_one"),
+    aten.tanh: (transcendental.tanh, "tanh"),
+    aten.asin: (transcendental.asin, "chlo.asin"),
+    aten.cosh: (transcendental.cosh, "chlo.cosh"),
+    aten.sinh: (transcendental.sinh, "chlo.sinh"),
+    aten.atanh: (transcendental.atanh, "chlo.atanh"),
+}
+for _op, _forms in _ONLY_COMPLEX_IS_DIRECT.items():
+    pointwise(_op.default)(functools.partial(_by_kind, *_forms))
+
+pointwise(aten.atan2.default, floats_only=True)(hlo.atan2)
+pointwise(aten.erf.default, floats_only=True)(transcendental.erf)
+pointwise(aten.erfc.default, floats_only=True)(transcendental.erfc)
 
 
 @pointwise(aten.log2.default)
 def log2(x: Value) -> Value:
-    return _log_in_base(x, 2)
+    return hlo.log(x) * math.log2(math.e) if x.dtype.is_complex else transcendental.log2(x)
 
 
 @pointwise(aten.log10.default)
 def log10(x: Value) -> Value:
-    return _log_in_base(x, 10)
-
-
-def _log_in_base(x: Value, base: int) -> Value:
-    """Exact at powers of the base, for programs that round the result."""
-    result = hlo.log(x) * (1 / math.log(base))
-    if not x.dtype.is_float:
-        return result
-    nearest = hlo.elementwise("round_nearest_even", result)
-    return hlo.where(hlo.eq(hlo.power(base, nearest), x), nearest, result)
+    return hlo.log(x) * math.log10(math.e) if x.dtype.is_complex else transcendental.log10(x)
 
 
 @rule(aten.abs.default)

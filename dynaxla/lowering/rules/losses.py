@@ -4,7 +4,7 @@ from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
 from dynaxla.ir.sizes import Dim
-from dynaxla.lowering import numerics
+from dynaxla.lowering import numerics, transcendental
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.promotion import cast
 from dynaxla.lowering.table import Op, rule
@@ -152,7 +152,7 @@ def binary_cross_entropy(
     for name, chances in (("input", x), ("target", target)):
         message = f"all elements of {name} should be between 0 and 1"
         hlo.check((chances >= 0) & (chances <= 1), message)
-    log_yes, log_no = (hlo.maximum(log, -100) for log in (hlo.log(x), hlo.log1p(-x)))
+    log_yes, log_no = (hlo.maximum(log, -100) for log in (hlo.log(x), transcendental.log1p(-x)))
     return _reduced(_weighted((target - 1) * log_no - target * log_yes, weight), reduction)
 
 

@@ -1,22 +1,63 @@
 """The gamma and error functions and their relatives. Most are computed in float64."""
 
+import functools
 import math
+
+import numpy as np
+import torch
 
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.lowering import transcendental
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.numerics import anywhere, in_double, polynomial
 from dynaxla.lowering.table import pointwise
+from dynaxla.lowering.transcendental import with_sign_of
 
 _SQRT_HALF = math.sqrt(0.5)
 _LOG_2PI = math.log(2 * math.pi)
 
 
+def _zeta_minus_one(k: int) -> float:
+    return torch.special.zeta(torch.tensor(k, dtype=torch.float64), 2).item()
+
+
+@functools.cache
+def _lgamma_around_2() -> list[float]:
+    """Taylor's series, whose terms fall by a factor of 4 up to half a unit away."""
+    return [0, 1 - np.euler_gamma, *((-1) ** k * _zeta_minus_one(k) / k for k in range(2, 28))]
+
+
+_STIRLING = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156]
+# From here on those terms reach float64's precision.
+_STIRLING_FROM = 10.5
+
+
+def _lgamma_of_positive(x: Value) -> Value:
+    """XLA's has no right digit near the zeros at 1 and 2. This steps from around 2 to `x`."""
+    whole = hlo.floor(x + 0.5)
+    offset = x - whole
+    steps = hlo.where(whole < 1, x * (x + 1), hlo.where(whole < 2, x, 1))
+    for n in range(2, int(_STIRLING_FROM)):
+        steps = hlo.where(whole > n, steps * (offset + n), steps)
+    is_far = x >= _STIRLING_FROM
+    logarithm = hlo.log(hlo.where(is_far, x, steps))
+    near = polynomial(offset, _lgamma_around_2()) + hlo.where(whole < 2, -logarithm, logarithm)
+    correction = polynomial(1 / (x * x), _STIRLING) / x + (_LOG_2PI - 1) / 2
+    return hlo.where(is_far, (x - 0.5) * (logarithm - 1) + correction, near)
+
+
 @pointwise(aten.lgamma.default)
 @in_double
 def lgamma(x: Value) -> Value:
-    return hlo.where(hlo.eq(x, 1) | hlo.eq(x, 2), 0, hlo.elementwise("chlo.lgamma", x))
+    r = hlo.absolute(x)
+    direct = _lgamma_of_positive(r)
+    angle = hlo.absolute(r - hlo.elementwise("round_nearest_even", r)) * math.pi
+    sine = transcendental.odd_series(angle, transcendental.sine_tail(10))
+    reflected = hlo.where(r < 1e-20, direct, -hlo.log(r * sine * (1 / math.pi)) - direct)
+    is_pole = hlo.eq(r, math.inf) | ((x < 0) & hlo.eq(angle, 0))
+    return hlo.where(is_pole, math.inf, hlo.where(x < 0, reflected, direct))
 
 
 @pointwise(aten.mvlgamma.default)
@@ -64,13 +105,6 @@ def _trigamma(x: Value) -> Value:
     return hlo.where(x < 0.5, math.pi**2 / (sine * sine) - tail, tail)
 
 
-@pointwise(aten.erfinv.default, floats_only=True)
-@in_double
-def erfinv(x: Value) -> Value:
-    """XLA's is some units off in float32, which the gradient, ``exp(y * y)``, magnifies."""
-    return hlo.elementwise("chlo.erf_inv", x)
-
-
 @pointwise(aten.special_erfcx.default)
 @in_double
 def erfcx(x: Value) -> Value:
@@ -79,25 +113,43 @@ def erfcx(x: Value) -> Value:
     return hlo.where(x > 25, asymptote, hlo.exp(x * x) * hlo.elementwise("chlo.erfc", x))
 
 
+def _inverse_erf(x: Value, complement: Value) -> Value:
+    """`complement` is ``1 - |x|``, with the digits that `x` lacks near 1.
+
+    XLA's loses them, so its result, or an asymptote, only starts Halley's method on log erfc.
+    """
+    rough, target = hlo.elementwise("chlo.erf_inv", x), hlo.log(complement)
+    asymptote = hlo.sqrt(-target - 0.5 * hlo.log(-math.pi * target))
+    y = hlo.where(complement < 1e-14, asymptote, hlo.absolute(rough))
+    for _ in range(2):
+        scaled = erfcx(y)
+        slope = (2 / math.sqrt(math.pi)) / scaled
+        step = (hlo.log(scaled) - y * y - target) / slope
+        y = y + step / (1 + step * (0.5 * slope - y))
+    is_tail = (complement > 0) & (complement < 0.4)
+    return hlo.where(is_tail, with_sign_of(x, y), hlo.where(complement < 0, math.nan, rough))
+
+
+@pointwise(aten.erfinv.default, floats_only=True)
+def erfinv(x: Value) -> Value:
+    """XLA's is some units off in float32, which the gradient, ``exp(y * y)``, magnifies."""
+    if x.dtype is hlo.f32:
+        return in_double(functools.partial(hlo.elementwise, "chlo.erf_inv"))(x)
+    return _inverse_erf(x, 1 - hlo.absolute(x))
+
+
 @pointwise(aten.special_log_ndtr.default)
 @in_double
 def log_ndtr(x: Value) -> Value:
     t = x * _SQRT_HALF
-    upper = hlo.log1p(hlo.elementwise("chlo.erfc", t) * -0.5)
+    upper = transcendental.log1p(transcendental.erfc(t) * -0.5)
     return hlo.where(x < -1, hlo.log(erfcx(-t) * 0.5) - t * t, upper)
 
 
 @pointwise(aten.special_ndtri.default)
 @in_double
 def ndtri(p: Value) -> Value:
-    """``2p - 1`` forgets a tiny `p`, so the lower tail takes Newton steps on `log_ndtr`."""
-    log_p = hlo.log(p)
-    tail = -hlo.sqrt(-2 * log_p - hlo.log(-2 * log_p) - _LOG_2PI)
-    for _ in range(2):
-        ratio = erfcx(tail * -_SQRT_HALF) * math.sqrt(math.pi / 2)
-        tail = tail - (hlo.log(ratio) - 0.5 * (tail * tail + _LOG_2PI) - log_p) * ratio
-    central = hlo.elementwise("chlo.erf_inv", 2 * p - 1) * math.sqrt(2)
-    return hlo.where((p > 0) & (p < 1e-6), tail, central)
+    return _inverse_erf(2 * p - 1, 2 * hlo.minimum(p, 1 - p)) * math.sqrt(2)
 
 
 def _lower_series(a: Value, x: Value, wanted: Value) -> Value:
@@ -161,7 +213,7 @@ def xlogy(x: Value, y: Value) -> Value:
 
 @pointwise(aten.special_xlog1py)
 def xlog1py(x: Value, y: Value) -> Value:
-    return hlo.where(hlo.eq(x, 0) & ~hlo.is_nan(y), 0, x * hlo.log1p(y))
+    return hlo.where(hlo.eq(x, 0) & ~hlo.is_nan(y), 0, x * transcendental.log1p(y))
 
 
 @pointwise(aten.special_entr.default)

@@ -1,0 +1,120 @@
+"""The worst error of each elementary function over its whole range, in units of the last place."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.helpers import check, on_xla
+
+# The most by which each may differ from eager, in float32 and in float64.
+ULPS = {
+    torch.exp: (5, 2),
+    torch.exp2: (2, 2),
+    torch.expm1: (5, 4),
+    torch.log: (2, 2),
+    torch.log2: (3, 2),
+    torch.log10: (3, 3),
+    torch.log1p: (3, 2),
+    torch.sqrt: (1, 1),
+    torch.rsqrt: (3, 1),
+    torch.reciprocal: (0, 0),
+    torch.sin: (2, 2),
+    torch.cos: (2, 2),
+    torch.tan: (2, 2),
+    torch.asin: (3, 3),
+    torch.acos: (3, 3),
+    torch.atan: (3, 2),
+    torch.sinh: (4, 4),
+    torch.cosh: (4, 4),
+    torch.tanh: (2, 4),
+    torch.asinh: (3, 3),
+    torch.acosh: (4, 4),
+    torch.atanh: (4, 3),
+    torch.erf: (2, 2),
+    torch.erfc: (2, 6),
+    torch.erfinv: (1, 6),
+    torch.special.ndtri: (5, 8),
+    torch.sigmoid: (3, 4),
+    torch.logit: (2, 2),
+    F.silu: (4, 4),
+    F.softplus: (4, 4),
+    F.logsigmoid: (4, 4),
+    F.elu: (5, 4),
+}
+ULPS_OF_PAIRS = {torch.pow: (2, 2), torch.atan2: (3, 2), torch.hypot: (2, 2)}
+
+
+def whole_range(dtype, count=4000):
+    """Every binade, and more points where forms change, cancel, saturate or overflow."""
+    info = torch.finfo(dtype)
+    overflow = math.log(info.max)
+
+    def between(low, high):
+        return torch.empty(count, dtype=torch.float64).uniform_(low, high)
+
+    parts = [between(0, end) for end in (1, 4, 10, 30, overflow)]
+    parts += [between(math.log(info.tiny), overflow).exp(), between(-12, 12).exp()]
+    parts += [1 + between(-37, 0).exp(), 1 - between(-37, 0).exp()]
+    parts += [between(overflow - 1, overflow + 1), between(0, 1e4).round() * (math.pi / 2)]
+    edges = [0, 1, info.tiny, info.max, math.inf, math.nan]
+    x = torch.cat([*parts, torch.tensor(edges, dtype=torch.float64)]).to(dtype)
+    return torch.cat([x, -x])
+
+
+def worst_ulps(got, want):
+    """Denormal results count as zero, which XLA:CPU makes of them."""
+    info = torch.finfo(want.dtype)
+    spacing = torch.frexp(want).exponent.double().sub(1).exp2() * info.eps
+    error = ((got.double() - want.double()).abs() / spacing).nan_to_num(math.inf)
+    is_equal = (got == want) & (got.signbit() == want.signbit()) | got.isnan() & want.isnan()
+    is_flushed = (got.abs() <= info.tiny) & (want.abs() <= info.tiny) & (got != want)
+    return error.masked_fill(is_equal | is_flushed, 0).max().item()
+
+
+def reference(function, x):
+    """Eager's vector kernels for these two overflow early; its scalar ones do not."""
+    if function in (torch.sinh, torch.cosh):
+        half = function(x / 2).abs()
+        late = function(x.sign()).sign() * (x.abs() / 2).exp() * half
+        return torch.where(function(x).isinf(), late, function(x))
+    return function(x)
+
+
+@pytest.mark.parametrize(("column", "dtype"), [(0, torch.float32), (1, torch.float64)])
+def test_each_function_is_within_a_few_ulps_of_eager(column, dtype):
+    x = whole_range(dtype)
+    y = x[torch.randperm(len(x))]
+    results = on_xla(lambda x, y: [f(x) for f in ULPS] + [f(x, y) for f in ULPS_OF_PAIRS])(x, y)
+    wanted = [reference(f, x) for f in ULPS] + [f(x, y) for f in ULPS_OF_PAIRS]
+    rows = zip((ULPS | ULPS_OF_PAIRS).items(), map(worst_ulps, results, wanted), strict=True)
+    assert {f.__name__: worst for (f, most), worst in rows if worst > most[column]} == {}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_saturation_and_exact_values(dtype):
+    def limits(x, twos, tens):
+        return x.tanh() == 1, x.erf() == 1, x.sigmoid() == 1, twos.log2(), tens.log10()
+
+    twos = torch.tensor([2.0**k for k in range(-126, 128)], dtype=dtype)
+    tens = torch.tensor([10.0**k for k in range(-37, 39)], dtype=dtype)
+    check(limits, torch.arange(0, 40, 1 / 16, dtype=dtype), twos, tens, rtol=0, atol=0)
+
+
+def test_lgamma_keeps_its_digits_near_its_zeros():
+    x = whole_range(torch.float64).abs().clamp(max=1e300)
+    x = torch.cat([x, x + 1, -x[x < 2], -x[x > 20]])
+    check(torch.lgamma, x, rtol=2e-14, atol=0)
+
+
+def test_gelu_is_within_a_few_ulps_of_its_operand():
+    """Eager's own sum with 1 cancels in the negative tail, so no more can be asked there."""
+    x = torch.linspace(-12, 12, 20_001)
+    for got, form in zip(
+        on_xla(lambda x: (F.gelu(x), F.gelu(x, approximate="tanh")))(x),
+        ("none", "tanh"),
+        strict=True,
+    ):
+        error = (got - F.gelu(x.double(), approximate=form)).abs()
+        assert (error <= 3 * torch.finfo(x.dtype).eps * x.abs()).all()
