@@ -1,6 +1,7 @@
 """Vector norms, and the distances and normalizations that are built on them."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +13,6 @@ from dynaxla.ir.sizes import Size
 from dynaxla.lowering.arguments import aten, axes_of, shaped
 from dynaxla.lowering.numerics import true_divide
 from dynaxla.lowering.promotion import cast, common, literal
-from dynaxla.lowering.rules.elementary import sign
 from dynaxla.lowering.table import Op, rule
 
 
@@ -91,53 +91,82 @@ def weight_norm_backward(
     return shaped(op, (g / norms) * (grad - v * (along_v / (norms * norms))), along_v / norms)
 
 
-def _norm_gradient(grad: Value, difference: Value, distances: Value, p: float) -> Value:
-    """`grad` and `distances` lack the last axis of `difference`."""
-    grad, distances = hlo.unsqueeze(grad, -1), hlo.unsqueeze(distances, -1)
+def _sign(x: Value) -> Value:
+    """NaN for NaN, as in ATen's kernels for distances."""
+    return hlo.where(x > 0, 1, hlo.where(x < 0, -1, x))
+
+
+def _distance(difference: Value, p: float) -> Value:
+    if p == 0:
+        return hlo.reduce_sum(_sign(hlo.absolute(difference)), [-1])
+    return norm(difference, p, [-1])
+
+
+def _pull(grad: Value, difference: Value, distances: Value, p: float) -> Value:
+    """One pair's share of the gradient, by ATen's formulas, which decide where NaN appears."""
     magnitude = hlo.absolute(difference)
-    if p in (0, 1):
-        return grad * sign(difference) * p
+    if p == 1:
+        return grad * _sign(difference)
     if p == math.inf:
-        return hlo.where(hlo.eq(magnitude, distances), grad * sign(difference), 0)
+        return grad * _sign(difference) * (1 - _sign(hlo.absolute(magnitude - distances)))
     ratio = true_divide(magnitude, distances)
-    slope = sign(difference) * (ratio if p == 2 else hlo.power(ratio, p - 1))
-    return hlo.where(hlo.eq(magnitude, 0), 0, grad * slope)
+    slope = _sign(difference) * (ratio if p == 2 else hlo.power(ratio, p - 1))
+    is_flat = hlo.eq(magnitude if p < 1 else distances, 0)
+    return hlo.where(is_flat, 0, grad * slope)
 
 
-def _all_differences(a: Value, b: Value) -> Value:
+def _pulls(grad: Value, a: Value, b: Value, p: float, distances: Value) -> Value:
+    """As ``[..., rows of a, features, rows of b]``, so that their sum runs along memory."""
+    _require_wide_floats(a, b)
+    # Each is read many times over, so it is stored in that order first.
+    [grad], [columns], [distances] = map(hlo.barrier, (grad, hlo.move_axis(b, -1, -2), distances))
+    difference = hlo.unsqueeze(a, -1) - hlo.unsqueeze(columns, -3)
+    return _pull(hlo.unsqueeze(grad, -2), difference, hlo.unsqueeze(distances, -2), p)
+
+
+def _total(pulls: Value) -> Value:
+    """One plain reduction, into which XLA fuses the pulls, and so never stores them."""
+    return hlo.reduce_many([pulls], [hlo.identity("add", pulls.dtype)], [-1], operator.add)[0]
+
+
+def _require_wide_floats(a: Value, b: Value) -> None:
     require(a.dtype is b.dtype and a.dtype in (hlo.f32, hlo.f64), "it needs float32 or float64")
-    return hlo.unsqueeze(a, -2) - hlo.unsqueeze(b, -3)
 
 
 @rule(aten._cdist_forward.default)
 def all_distances(op: Op, a: Value, b: Value, p: float, compute_mode: int | None) -> Value:
-    return norm(_all_differences(a, b), p, [-1])
+    _require_wide_floats(a, b)
+    difference = hlo.unsqueeze(a, -2) - hlo.unsqueeze(b, -3)
+    if p == math.inf:
+        # Unlike `pdist` and the norms, ATen's `cdist` passes over NaN here.
+        difference = hlo.where(hlo.is_nan(difference), 0, difference)
+    return _distance(difference, p)
 
 
 @rule(aten._cdist_backward.default)
 def all_distances_backward(
     op: Op, grad: Value, a: Value, b: Value, p: float, distances: Value
 ) -> Value:
-    if 0 in grad.extent:
+    if 0 in grad.extent or p == 0:
         return hlo.full(op.shape, 0, op.dtype)
-    return hlo.reduce_sum(_norm_gradient(grad, _all_differences(a, b), distances, p), [-2])
-
-
-def _pairs(x: Value) -> tuple[Value, Value, Value]:
-    """Both rows of each pair, and their difference."""
-    require(x.dtype in (hlo.f32, hlo.f64), "it needs float32 or float64")
-    first, second = (hlo.constant(rows, hlo.i32) for rows in np.triu_indices(int(x.shape[0]), 1))
-    return first, second, hlo.take(x, [first], [0]) - hlo.take(x, [second], [0])
+    return _total(_pulls(grad, a, b, p, distances))
 
 
 @rule(aten._pdist_forward.default)
 def pairwise_distances(op: Op, x: Value, p: float) -> Value:
-    return norm(_pairs(x)[2], p, [1])
+    _require_wide_floats(x, x)
+    first, second = (hlo.constant(rows, hlo.i32) for rows in np.triu_indices(int(x.shape[0]), 1))
+    return _distance(hlo.take(x, [first], [0]) - hlo.take(x, [second], [0]), p)
 
 
 @rule(aten._pdist_backward.default)
 def pairwise_distances_backward(op: Op, grad: Value, x: Value, p: float, distances: Value) -> Value:
-    first, second, difference = _pairs(x)
-    shares = _norm_gradient(grad, difference, distances, p)
-    total = hlo.put(hlo.full(x.shape, 0, x.dtype), [first], [0], shares, "add")
-    return hlo.put(total, [second], [0], -shares, "add")
+    if 0 in grad.extent or p == 0:
+        return hlo.full(op.shape, 0, op.dtype)
+    count = x.shape[0]
+    row, column = (hlo.iota([count, count], axis) for axis in (0, 1))
+    first, second = hlo.minimum(row, column), hlo.maximum(row, column)
+    pair = first * count - ((first * (first + 1)) >> 1) + (second - first - 1)
+    grad, distances = (hlo.take(vector, [pair], [0]) for vector in (grad, distances))
+    is_self = hlo.unsqueeze(hlo.eq(row, column), 1)
+    return _total(hlo.where(is_self, 0, _pulls(grad, x, x, p, distances)))
