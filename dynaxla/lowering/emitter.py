@@ -10,6 +10,7 @@ from dynaxla.errors import Unsupported, require
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Graph, Node, TensorType, Var, leaves, map_leaves
 from dynaxla.ir.sizes import Dim, Shape, Size
+from dynaxla.lowering import bool_bytes
 from dynaxla.lowering.promotion import HLO_TYPES, NUMBER_TYPES, cast
 from dynaxla.lowering.table import RULES, Op, Traced
 
@@ -44,6 +45,7 @@ class Emitter:
             return
         order = var.tensor.order
         stored = main.add_argument([traced.shape[axis] for axis in order], traced.dtype)
+        stored = bool_bytes.normalized(stored)
         self.values[var] = hlo.transpose(stored, [order.index(axis) for axis in range(len(order))])
 
     def stored(self, var: Var) -> hlo.Value:

@@ -74,7 +74,11 @@ def embedding_bag(
         winners = bags.sizes
     if mode == MEAN:
         result = result / _column(hlo.maximum(bags.sizes, 1), rows.dtype)
-    by_products = zip((bags.of_id, bags.sizes, winners), op.results[1:], strict=True)
+    counts = bags.sizes
+    if mode == SUM:
+        # ATen does not count what a sum has no use for.
+        counts = winners = hlo.full(counts.shape, 0, counts.dtype)
+    by_products = zip((bags.of_id, counts, winners), op.results[1:], strict=True)
     return [result, *(_resized(value, traced.shape[0]) for value, traced in by_products if traced)]
 
 

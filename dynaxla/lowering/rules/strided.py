@@ -7,6 +7,7 @@ from dynaxla.errors import require
 from dynaxla.hlo import Value
 from dynaxla.ir import sizes
 from dynaxla.ir.sizes import Dim
+from dynaxla.lowering import bool_bytes
 from dynaxla.lowering.arguments import at_least_1d, aten, axis_of, prims
 from dynaxla.lowering.promotion import cast
 from dynaxla.lowering.table import Op, Traced, rule
@@ -165,10 +166,12 @@ def negate(op: Op, x: Value) -> Value:
 @rule(aten.view.dtype, aten.view_copy.dtype)
 def reinterpret(op: Op, x: Value, dtype: object) -> Value:
     source = view_as_real(op, x) if x.dtype.is_complex else x
-    source = at_least_1d(hlo.convert(source, hlo.u8) if x.dtype is hlo.pred else source)
+    source = at_least_1d(bool_bytes.to_bytes(source) if x.dtype is hlo.pred else source)
     target = hlo.u8 if op.dtype is hlo.pred else op.dtype.real
     shape = [*op.shape, 2] if op.dtype.is_complex else list(op.shape)
     if target.bits > source.dtype.bits:
         source = hlo.reshape(source, [*shape, target.bits // source.dtype.bits])
     result = hlo.reshape(hlo.bitcast(source, target), shape)
+    if op.dtype is hlo.pred:
+        return bool_bytes.from_bytes(result)
     return view_as_complex(op, result) if op.dtype.is_complex else result
