@@ -1,31 +1,12 @@
-"""Sizes and conditions as JSON: a number, the name of a size, or ``[function, *arguments]``.
-
-`FUNCTIONS` is part of the bundle format: an entry is never removed or changed.
-"""
+"""Sizes and conditions as JSON: a number, the name of a size, or ``[function, *arguments]``."""
 
 import math
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-Expression = Any
+from dynaxla.ir.size_functions import FUNCTIONS
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "add": lambda *terms: sum(terms),
-    "mul": lambda *terms: math.prod(terms),
-    "and": lambda *terms: all(terms),
-    "or": lambda *terms: any(terms),
-    "not": operator.not_,
-    **{f.__name__: f for f in (max, min, abs, round, float)},
-    **{name: getattr(math, name) for name in ("trunc", "floor", "ceil", "sqrt")},
-    **{name: getattr(operator, name) for name in ("sub", "neg", "floordiv", "mod", "truediv")},
-    **{name: getattr(operator, name) for name in ("pow", "eq", "ne", "lt", "le", "gt", "ge")},
-}
-_INFIX = {
-    **{"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%", "truediv": "/"},
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
-    **{"and": "and", "or": "or"},
-}
+Expression = Any
 
 
 def encode_floats(item: Any) -> Any:
@@ -50,7 +31,7 @@ def constant(item: Any) -> Any:
 def evaluate(expression: Expression, sizes: Mapping[str, int]) -> Any:
     if isinstance(expression, list):
         function, *arguments = expression
-        return FUNCTIONS[function](*(evaluate(argument, sizes) for argument in arguments))
+        return FUNCTIONS[function].evaluate(*(evaluate(argument, sizes) for argument in arguments))
     return sizes[expression] if isinstance(expression, str) else constant(expression)
 
 
@@ -82,7 +63,7 @@ def show(expression: Expression, nested: bool = False) -> str:
     if not isinstance(expression, list):
         return str(constant(expression))
     function, *arguments = expression
-    if function not in _INFIX:
+    if not (infix := FUNCTIONS[function].infix):
         return f"{function}({', '.join(map(show, arguments))})"
-    text = f" {_INFIX[function]} ".join(show(argument, nested=True) for argument in arguments)
+    text = f" {infix} ".join(show(argument, nested=True) for argument in arguments)
     return f"({text})" if nested else text

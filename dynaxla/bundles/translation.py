@@ -5,21 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dynaxla.bundles.errors import BundleError
-from dynaxla.bundles.expressions import FUNCTIONS, Expression
+from dynaxla.bundles.expressions import Expression
 from dynaxla.ir.plan import Node, Plan, Var
+from dynaxla.ir.size_functions import FROM_PYTHON
 from dynaxla.ir.sizes import Size, Symbol
-
-# What Python, its syntax tree or torch calls the functions of an expression.
-_SPELLINGS = {
-    **{"mult": "mul", "div": "truediv", "usub": "neg", "noteq": "ne", "lte": "le", "gte": "ge"},
-    **{"and_": "and", "or_": "or", "bitand": "and", "bitor": "or", "not_": "not", "int": "trunc"},
-}
 
 
 def _function(spelling: str) -> str | None:
-    name = spelling.lower().removeprefix("sym_")
-    name = _SPELLINGS.get(name, name)
-    return name if name in FUNCTIONS else None
+    return FROM_PYTHON.get(spelling.lower())
 
 
 def _combine(function: str, parts: list[Expression]) -> Expression:

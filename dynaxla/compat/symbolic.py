@@ -1,8 +1,6 @@
-"""torch's symbolic numbers, translated to `dynaxla.ir.sizes`."""
+"""torch's symbolic numbers."""
 
-import functools
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,34 +9,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from dynaxla.ir import sizes
-from dynaxla.ir.sizes import Dim
-
 check_index = torch._check_index
-
-_FUNCTIONS = {
-    "FloorDiv": "floordiv",
-    "CleanDiv": "floordiv",
-    "Mod": "mod",
-    "PythonMod": "mod",
-    "Max": "max",
-    "Min": "min",
-    "FloatTrueDiv": "truediv",
-    "IntTrueDiv": "truediv",
-    "FloatPow": "pow",
-    "PowByNatural": "pow",
-    "ToFloat": "float",
-    "TruncToInt": "trunc",
-    "FloorToInt": "floor",
-    "CeilToInt": "ceil",
-    "RoundToInt": "round",
-    "OpaqueUnaryFn_sqrt": "sqrt",
-    "Abs": "abs",
-}
-
-
-class Untranslatable(Exception):
-    """The expression uses a symbol that is not known, or a function that `sizes` lacks."""
 
 
 @dataclass(frozen=True)
@@ -54,35 +25,9 @@ class SymbolFacts:
     """Its value when traced; None if it is unbacked."""
 
 
-def _translate(expr: Any, known: Mapping[str, Dim]) -> Any:
-    if expr.is_Integer:
-        return int(expr)
-    if expr.is_Number:
-        return float(expr)
-    if expr.is_Symbol and expr.name in known:
-        return known[expr.name]
-    args = [_translate(arg, known) for arg in expr.args]
-    if expr.is_Add or expr.is_Mul:
-        if any(isinstance(arg, float) for arg in args):
-            return sizes.apply("add" if expr.is_Add else "mul", *args)
-        return sum(args) if expr.is_Add else sizes.numel(args)
-    if expr.is_Pow and isinstance(args[1], int) and args[1] > 0:
-        return sizes.numel([args[0]] * args[1])
-    function = _FUNCTIONS.get(type(expr).__name__)
-    if function is None:
-        raise Untranslatable(str(expr))
-    if function in ("max", "min"):
-        return functools.reduce(functools.partial(sizes.apply, function), args)
-    return sizes.apply(function, *args)
-
-
-def to_size(number: Any, known: Mapping[str, Dim]) -> Dim:
-    """An int or SymInt in terms of the `known` symbols."""
-    if not isinstance(number, torch.SymInt):
-        return int(number)
-    if not hasattr(number.node, "expr"):
-        raise Untranslatable(str(number))
-    return _translate(number.node.expr, known)
+def expression_of(number: torch.SymInt) -> sympy.Expr | None:
+    """None for the ragged size of a nested tensor."""
+    return getattr(number.node, "expr", None)
 
 
 def _limit(bound: Any, infinite: float) -> float:

@@ -11,7 +11,8 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from dynaxla.compat import symbolic
-from dynaxla.frontend.traced_types import is_strided
+from dynaxla.ir import layout
+from dynaxla.ir.traced_types import is_strided
 from dynaxla.lowering.layouts import CHANNELS_LAST
 
 aten = torch.ops.aten
@@ -37,12 +38,12 @@ def _near_convolutions(graph: fx.Graph) -> set[fx.Node]:
 
 def _is_contiguous(value: torch.Tensor) -> bool:
     """This adds no guard."""
-    step = 1
-    for size, stride in zip(reversed(value.shape), reversed(value.stride()), strict=True):
-        if not statically_known_true(stride == step):
-            return False
-        step *= size
-    return not free_unbacked_symbols(value) and statically_known_true(value.storage_offset() == 0)
+
+    def equal(a: Any, b: Any) -> bool:
+        return statically_known_true(a == b)
+
+    starts_storage = not free_unbacked_symbols(value) and equal(value.storage_offset(), 0)
+    return starts_storage and layout.is_dense(value.shape, value.stride(), equal=equal)
 
 
 def _copy_of(node: fx.Node, memory_format: torch.memory_format) -> fx.Node:

@@ -15,27 +15,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from dynaxla.errors import NeedsExact
+from dynaxla.ir.size_functions import FUNCTIONS
 
 Bounds: TypeAlias = tuple[float, float]
-
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "floordiv": operator.floordiv,
-    "mod": operator.mod,
-    "max": max,
-    "min": min,
-    # The rest pass through floats, so they have no bounds and keep their symbols exact.
-    "add": lambda *terms: sum(terms),
-    "mul": lambda *terms: math.prod(terms),
-    "truediv": operator.truediv,
-    "pow": operator.pow,
-    "float": float,
-    "trunc": math.trunc,
-    "floor": math.floor,
-    "ceil": math.ceil,
-    "round": round,
-    "sqrt": math.sqrt,
-    "abs": abs,
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +32,10 @@ class Symbol:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Call:
-    """One of `FUNCTIONS`, applied to sizes and numbers."""
+    """One of `FUNCTIONS`, applied to sizes and numbers.
+
+    Only floordiv, mod, max and min have bounds; the others keep their symbols exact.
+    """
 
     function: str
     args: tuple[Dim | float, ...]
@@ -250,7 +235,7 @@ def _exact_quotient(dividend: Dim, divisor: Dim) -> Dim | None:
 def apply(function: str, *args: Any) -> Any:
     """Apply one of `FUNCTIONS`, simplifying where the ranges allow it."""
     if not any(isinstance(arg, Size) for arg in args):
-        return FUNCTIONS[function](*args)
+        return FUNCTIONS[function].evaluate(*args)
     if function in ("floordiv", "mod") and (quotient := _exact_quotient(*args)) is not None:
         return quotient if function == "floordiv" else 0
     if function in ("max", "min"):
@@ -280,7 +265,7 @@ def _atom_bounds(atom: Symbol | Call) -> Bounds:
     if atom.function in ("floordiv", "mod", "max", "min"):
         (low, high), (other_low, other_high) = map(bounds, atom.args)
         if atom.function in ("max", "min"):
-            pick = FUNCTIONS[atom.function]
+            pick = FUNCTIONS[atom.function].evaluate
             return pick(low, other_low), pick(high, other_high)
         if other_low >= 0 and atom.function == "mod":
             return 0, other_high - 1

@@ -5,7 +5,7 @@ in the order that the executable expects. No import of a tensor outlives its cal
 it can be moved or freed at any time in between.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from dynaxla import hlo
 from dynaxla.compat import xla
 from dynaxla.compat.tensors import from_dlpack, to_dlpack
 from dynaxla.ir import sizes
+from dynaxla.ir.layout import dense_strides
 from dynaxla.ir.plan import TensorType
 from dynaxla.ir.sizes import Dim
 from dynaxla.runtime import cuda
@@ -39,14 +40,6 @@ def number_importer(dtype: torch.dtype, name: str, device: xla.Device) -> Import
     return lambda number: to_buffer(torch.tensor(number, dtype=dtype, device=name), device)
 
 
-def _dense_strides(extent: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [0] * len(order), 1
-    for axis in reversed(order):
-        strides[axis] = step
-        step *= max(extent[axis], 1)
-    return tuple(strides)
-
-
 def _shape_and_extent(
     type_: TensorType, values: Mapping[str, int], padded: Mapping[str, Dim]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -60,7 +53,7 @@ def importer(
     """`values` has each symbol's true value, `padded` the size that the executable has for it."""
     shape, extent = _shape_and_extent(type_, values, padded)
     order, dtype = type_.order, type_.dtype
-    stored_extent, strides = [extent[axis] for axis in order], _dense_strides(extent, order)
+    stored_extent, strides = [extent[axis] for axis in order], dense_strides(extent, order)
     import_dlpack = xla.buffer_from_dlpack
 
     def pad(tensor: torch.Tensor) -> xla.Buffer:
@@ -87,8 +80,8 @@ def importer(
 def exporter(type_: TensorType, values: Mapping[str, int], padded: Mapping[str, Dim]) -> Exporter:
     """The tensor gets its true sizes and its traced strides, and is never a view."""
     shape, extent = _shape_and_extent(type_, values, padded)
-    stored_strides = _dense_strides(extent, type_.order)
-    strides = _dense_strides(shape, type_.order)
+    stored_strides = dense_strides(extent, type_.order)
+    strides = dense_strides(shape, type_.order)
     if type_.strides is not None:
         strides = tuple(sizes.substitute(stride, values) for stride in type_.strides)
     offset = sizes.substitute(type_.offset, values)

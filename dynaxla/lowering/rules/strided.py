@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
-from dynaxla.ir import sizes
+from dynaxla.ir import layout, sizes
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering import bool_bytes
 from dynaxla.lowering.arguments import at_least_1d, aten, axis_of, prims
@@ -22,15 +22,11 @@ def _addresses(shape: Dims, strides: Dims, offset: Dim | Value) -> Value:
     return total
 
 
-def _dense_order(shape: Dims, strides: Dims) -> list[int] | None:
+def _dense_order(shape: Dims, strides: Dims) -> Sequence[int] | None:
     """The axes, major first, if the elements fill one stretch of memory."""
-    order = sorted(range(len(shape)), key=lambda axis: -int(strides[axis]))
-    expected = 1
-    for axis in reversed(order):
-        if shape[axis] != 1 and strides[axis] != expected:
-            return None
-        expected *= int(shape[axis])
-    return order
+    lengths, steps = [int(n) for n in shape], [int(stride) for stride in strides]
+    order = layout.physical_order(lengths, steps)
+    return order if 0 not in lengths and layout.is_dense(lengths, steps, order) else None
 
 
 def _read(storage: Value, shape: Dims, strides: Dims, offset: Dim | Value) -> Value:
