@@ -87,6 +87,7 @@ class _Planner:
         frontend.rewrite_saved(forward, backward, returned, self.graph.options)
 
     def forward(self, module: GraphModule) -> Plan:
+        frontend.rewrite_forward(module, self.graph.options)
         known = dict(enumerate(self.input_names))
         names = [known.get(position, "") for position in aot.original_positions(module)]  # type: ignore[arg-type]
         plan = import_graph(module, self.graph.frame.name, names)

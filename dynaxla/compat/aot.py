@@ -1,12 +1,13 @@
 """AOTAutograd."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from dynaxla.compat import aot_cache
 from dynaxla.errors import DynaxlaError
@@ -64,8 +65,13 @@ def trace(
 
     if cache_tag is None:
         return run(_boxed)
-    with aot_cache.serving(module, example_inputs, cache_tag, compiler.link) as cacheable:
-        return run(cacheable)
+    while True:
+        try:
+            with aot_cache.serving(module, example_inputs, cache_tag, compiler.link) as cacheable:
+                return run(cacheable)
+        except aot_cache.AssumptionFails:
+            # torch would offer the same plan again, so the right one is kept under the next tag.
+            cache_tag += "+"
 
 
 def _boxed(compile_graph: Callable[[GraphModule], tuple[Any, Any]]) -> Callable[..., Any]:
@@ -99,6 +105,32 @@ def parameter_positions() -> list[int]:
     """Which inputs of the forward graph being compiled are parameters or buffers."""
     metadata = _metadata()
     return list(metadata.static_input_indices) if metadata else []
+
+
+class ViewOfWrittenInput(NamedTuple):
+    position: int
+    """Among the graph's outputs."""
+    written: Node
+    new_value: Node
+
+
+def views_of_written_inputs(module: GraphModule) -> Iterator[ViewOfWrittenInput]:
+    """The outputs of the forward graph being compiled that AOTAutograd will remake from inputs."""
+    if not (metadata := _metadata()):
+        return
+    # Effect tokens lead both lists. New values that the graph does not write back come next.
+    tokens, left_to_torch = len(metadata.tokens), metadata.mutated_inp_runtime_indices
+    inputs = module.graph.find_nodes(op="placeholder")[tokens:]
+    outputs: Any = module.graph.output_node().args[0]
+    new_values = {inputs[index]: outputs[tokens + i] for i, index in enumerate(left_to_torch)}
+    writes = module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    new_values.update(write.args[:2] for write in writes)
+    for position, output in enumerate(metadata.output_info, tokens + len(left_to_torch)):
+        if output.output_type.name != "alias_of_input":
+            continue
+        written = inputs[output.base_idx]
+        if written in new_values and not metadata.input_info[output.base_idx].mutates_metadata:
+            yield ViewOfWrittenInput(position, written, new_values[written])
 
 
 def original_positions(graph: GraphModule) -> list[int | None]:

@@ -18,6 +18,7 @@ from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
+from dynaxla.compat import assumptions
 from dynaxla.compat.artifacts import torch_cache_folder
 from dynaxla.compat.operators import is_custom
 
@@ -40,6 +41,13 @@ _FREE_BYTES_NEEDED = 64 << 20
 _link: ContextVar[Callable[[Any], Any]] = ContextVar("link")
 
 
+class AssumptionFails(BaseException):
+    """torch offered a plan that is not for these sizes.
+
+    It would swallow an `Exception`, and then trace without storing the result.
+    """
+
+
 class _Output(OutputCode):
     """What AOTAutograd calls, and pickles."""
 
@@ -56,7 +64,7 @@ class _Output(OutputCode):
             raise BypassAOTAutogradCache("the graph failed to compile, or depends on a float")
         try:
             with _disable_current_modes():
-                pickled = pickle.dumps(self.data)
+                pickled = pickle.dumps((assumptions.made_in(_shape_env()), self.data))
         except Exception as error:
             raise BypassAOTAutogradCache(f"the plan cannot be pickled: {error}") from error
         self.data, self.run = (hashlib.sha256(pickled).digest(), pickled), None
@@ -66,7 +74,10 @@ class _Output(OutputCode):
         if hashlib.sha256(pickled).digest() != checksum:
             raise BypassAOTAutogradCache("the stored plan is damaged")
         with _disable_current_modes():
-            self.data, self.run = None, _link.get()(pickle.loads(pickled))
+            conditions, data = pickle.loads(pickled)
+            if not assumptions.adopt(_shape_env(), conditions):
+                raise AssumptionFails
+            self.data, self.run = None, _link.get()(data)
 
     def set_triton_bundle(self, triton_bundle: Any) -> None:
         pass

@@ -34,6 +34,11 @@ def _limit(bound: Any, infinite: float) -> float:
     return int(bound) if isinstance(bound, sympy.Integer) else infinite
 
 
+def hints_of(env: Any) -> Mapping[Any, Any]:
+    """The value of each backed symbol in the call being traced."""
+    return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
+
+
 def symbol_facts(number: Any) -> SymbolFacts | None:
     """The symbol whose value can be read off `number`, if there is one."""
     if not isinstance(number, torch.SymInt) or not hasattr(number.node, "expr"):
@@ -46,8 +51,7 @@ def symbol_facts(number: Any) -> SymbolFacts | None:
     span = env.var_to_range.get(symbol)
     lower = _limit(span and span.lower, -math.inf)
     upper = _limit(span and span.upper, math.inf)
-    hints = env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
-    hint = None if env.is_unbacked_symint(symbol) else hints.get(symbol)
+    hint = None if env.is_unbacked_symint(symbol) else hints_of(env).get(symbol)
     if hint is not None:
         if not isinstance(hint, sympy.Integer):
             return None  # The ragged size of a nested tensor.

@@ -2,13 +2,20 @@
 
 from torch.fx import GraphModule
 
-from dynaxla.frontend import floats, saved_layouts
+from dynaxla.compat import aot
+from dynaxla.frontend import floats, returned_views, saved_layouts
 from dynaxla.options import Options
 
 
 def rewrite_dynamo_graph(module: GraphModule, options: Options) -> None:
     """In place, before autograd sees it."""
     floats.make_operands(module, options)
+
+
+def rewrite_forward(module: GraphModule, options: Options) -> None:
+    """In place, just before it is imported."""
+    if options.functionalize:
+        returned_views.take_from_inputs(module, list(aot.views_of_written_inputs(module)))
 
 
 def rewrite_saved(

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from dynaxla import events
+from dynaxla.compat.forward_ad import has_tangents
 from dynaxla.compat.observers import profiler_is_on
 from dynaxla.compiler.records import GraphRecord, PlanRecord
 from dynaxla.diagnostics.verify import Verifier
@@ -80,6 +81,12 @@ class Program:
         # Emptying the caller's list lets each saved activation go after its last use.
         arguments.clear()
         self.record.calls += 1
+        if has_tangents(slots) and self.record.segments:
+            raise NotImplementedError(
+                f"{self.plan.name} was given a forward-mode tangent, which dynaxla cannot carry "
+                "through XLA. Call torch.func.jvp inside the compiled function, or run this call "
+                "under torch.compiler.set_stance('force_eager')."
+            )
         if forks.xla_is_lost and self.record.segments:
             return self._run_forked(slots)
         if self.parameters and slots[self.parameters[-1]].data_ptr() != self.probe_address:

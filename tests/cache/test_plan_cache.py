@@ -1,12 +1,14 @@
 """Plans in AOTAutograd's cache: a hit must behave as tracing again would."""
 
 import pytest
+import sympy
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 import dynaxla
-from dynaxla.compat import aot_cache
+from dynaxla.compat import aot_cache, assumptions
 from dynaxla.lowering.table import RULES
 from tests.helpers import on_xla, value_and_grads
 
@@ -120,6 +122,58 @@ def test_guards_added_while_tracing_come_back():
             x = torch.randn(length, 7)
             torch.testing.assert_close(compiled(x), rows(x))
     assert hits() >= 1
+
+
+def test_a_guard_with_an_or_does_not_cancel_the_others():
+    """The plan for 20 % (9 + 1) == 0 must not serve (8, 40), nor keep its plan from the cache."""
+
+    def relative_shift(x):
+        n, m = x.shape
+        return torch.nn.functional.pad(x, (1, 0)).view(-1, n)[1:].reshape(n, m) * 2
+
+    for shapes, expected in (([(20, 9), (8, 40)], 0), ([(8, 40), (20, 9)], 2)):
+        restart()
+        compiled = on_xla(relative_shift, dynamic=True)
+        for x in map(torch.randn, shapes):
+            got, want = value_and_grads(compiled, x), value_and_grads(relative_shift, x)
+            torch.testing.assert_close(got, want)
+        assert (hits(), dynaxla.stats().graphs) == (expected, 2)
+
+
+def symbolic_ints(*values):
+    env = ShapeEnv(duck_shape=False)
+    sources = [torch._dynamo.source.LocalSource(name) for name in "ab"]
+    symbols = [
+        env.create_symbol(value, source, DimDynamic.DYNAMIC)
+        for value, source in zip(values, sources, strict=True)
+    ]
+    pairs = zip(symbols, values, strict=True)
+    return env, [env.create_symintnode(symbol, hint=value) for symbol, value in pairs]
+
+
+@pytest.mark.parametrize(
+    ("condition", "traced", "fitting", "unfitting"),
+    [
+        (lambda a, b: a % 4 == 0 and bool((a == 3) | (b > 5)), (8, 6), (12, 9), [(7, 6), (8, 5)]),
+        (lambda a, b: b % 3 == 0 and a % 2 == 0 and a == b, (6, 6), (12, 12), [(4, 4), (9, 9)]),
+        (lambda a, b: a == 2 * b and a < 20, (8, 4), (18, 9), [(9, 4), (20, 10)]),
+        (lambda a, b: b == 5 and a > 3, (8, 5), (4, 5), [(3, 5), (8, 6)]),
+        (lambda a, b: 24 // (a - b) > 2, (8, 5), (9, 7), [(5, 5), (20, 2)]),
+    ],
+    ids=["or", "replaced symbol", "multiple and range", "specialized", "zero divisor"],
+)
+def test_every_kind_of_assumption_is_checked_and_guarded(condition, traced, fitting, unfitting):
+    env, ints = symbolic_ints(*traced)
+    assert condition(*ints)
+    stored = assumptions.made_in(env)
+    served, ints = symbolic_ints(*fitting)
+    symbols = [number.node.expr for number in ints]
+    assert assumptions.adopt(served, stored)
+    for values in unfitting:
+        refused, _ = symbolic_ints(*values)
+        assert not assumptions.adopt(refused, stored) and not refused.guards
+        hints = dict(zip(symbols, map(sympy.Integer, values), strict=True))
+        assert not all(assumptions._holds(guard.expr, hints) for guard in served.guards)
 
 
 def test_aliased_inputs_are_traced_for_themselves():

@@ -1,0 +1,51 @@
+"""What tracing has assumed of sizes, to be stored with a plan and required of whoever gets it.
+
+torch's cache stores guards too, but they do not suffice. It joins them with ``and`` and without
+parentheses, so a guard that holds an ``or`` cancels all those before it. And it leaves out a guard
+on a symbol that is no input of the graph, or that was later found equal to something else.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy
+
+from dynaxla.compat.symbolic import hints_of
+
+
+def _all_known(env: Any) -> Iterator[Any]:
+    yield from (guard.expr for guard in env.guards)
+    yield from (sympy.Eq(*pair, evaluate=False) for pair in env.replacements.items())
+    yield from (sympy.Eq(remainder, 0, evaluate=False) for remainder in env.divisible)
+    for symbol, span in env.var_to_range.items():
+        if isinstance(span.lower, sympy.Integer):
+            yield sympy.Ge(symbol, span.lower, evaluate=False)
+        if isinstance(span.upper, sympy.Integer):
+            yield sympy.Le(symbol, span.upper, evaluate=False)
+
+
+def _integer_hints(env: Any) -> dict[Any, Any]:
+    hints = hints_of(env).items()
+    return {symbol: hint for symbol, hint in hints if isinstance(hint, sympy.Integer)}
+
+
+def made_in(env: Any) -> list[Any]:
+    """The conditions on the sizes and ints of a call. Those on data are asserts in the plan."""
+    given = _integer_hints(env).keys()
+    return [known for known in dict.fromkeys(_all_known(env)) if known.free_symbols <= given]
+
+
+def _holds(condition: Any, hints: Mapping[Any, Any]) -> bool:
+    try:
+        return condition.xreplace(hints).doit() is sympy.true
+    except ZeroDivisionError:
+        return False
+
+
+def adopt(env: Any, conditions: Sequence[Any]) -> bool:
+    """If all hold for the call being traced, have Dynamo guard on them. Otherwise add none."""
+    known, hints = set(_all_known(env)), _integer_hints(env)
+    new = [condition for condition in conditions if condition not in known]
+    if not all(_holds(condition, hints) for condition in new):
+        return False
+    return all(env.evaluate_expr(condition) for condition in new)
