@@ -1,6 +1,7 @@
 """torch's symbolic numbers."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
