@@ -6,6 +6,7 @@ from typing import Any
 
 from dynaxla.bundles.errors import BundleError
 from dynaxla.bundles.expressions import Expression
+from dynaxla.ir.analysis import Analysis
 from dynaxla.ir.plan import Node, Plan, Var
 from dynaxla.ir.size_functions import FROM_PYTHON
 from dynaxla.ir.sizes import Size, Symbol
@@ -25,7 +26,7 @@ class Translator:
     def __init__(self, plan: Plan, names: Mapping[str, str]) -> None:
         self.names = names
         self.symbols = {info.var: symbol for symbol, info in plan.symbols.items()}
-        self.producers = {var: node for node in plan.graph.nodes for var in node.results}
+        self.analysis = Analysis(plan.graph)
 
     def number(self, value: Any) -> Expression:
         """A constant, a size, or what the host computes from them."""
@@ -39,7 +40,9 @@ class Translator:
             return value
         if value in self.symbols:
             return self._name(self.symbols[value])
-        return self._host_step(self.producers[value])
+        producer = self.analysis.producer(value)
+        assert producer is not None
+        return self._host_step(producer)
 
     def _name(self, symbol: str) -> str:
         if symbol not in self.names:

@@ -7,6 +7,7 @@ strides, offset and aliasing.
 import dataclasses
 from collections import Counter
 
+from dynaxla.ir.analysis import Analysis, is_xla_view
 from dynaxla.ir.plan import Node, Place, Plan, Segment, TensorType, Var
 from dynaxla.options import Options
 from dynaxla.passes.placement import device_of
@@ -17,7 +18,7 @@ class _Partition:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.phase = phases(plan)
-        self.producer = {var: node for node in plan.graph.nodes for var in node.results}
+        self.analysis = Analysis(plan.graph)
         self.position = {node: position for position, node in enumerate(plan.graph.nodes)}
         self.segments: dict[int, list[Node]] = {}
         for node, phase in self.phase.items():
@@ -26,16 +27,14 @@ class _Partition:
         self.exported = self._exports()
         self.on_host = set(self.exported)
 
-    def views_behind(self, var: Var) -> tuple[list[Node], Var]:
-        """The chain of views that leads to `var`, first to last, and its base."""
-        chain = []
-        while (node := self.producer.get(var)) and node.place is Place.VIEW:
-            chain.append(node)
-            var = node.args[0]
-        return chain[::-1], var
+    def views_behind(self, var: Var) -> list[Node]:
+        return self.analysis.chain(var, is_xla_view)[0]
+
+    def base_of(self, var: Var) -> Var:
+        return self.analysis.root(var, is_xla_view)
 
     def phase_of(self, var: Var) -> int:
-        node = self.producer.get(self.views_behind(var)[1])
+        node = self.analysis.producer(self.base_of(var))
         return self.phase[node] if node else 0
 
     def _exports(self) -> dict[Var, int]:
@@ -46,12 +45,12 @@ class _Partition:
                 if node.place is not Place.XLA:
                     wanted[var] = None
                 elif self.phase_of(var) != phase:
-                    wanted[self.views_behind(var)[1]] = None
+                    wanted[self.base_of(var)] = None
         from_xla = [var for var in wanted if self.phase_of(var) % 2]
-        uses = Counter(self.views_behind(var)[1] for var in from_xla)
+        uses = Counter(self.base_of(var) for var in from_xla)
         exports = {}
         for var in from_xla:
-            chain, base = self.views_behind(var)
+            chain, base = self.analysis.chain(var, is_xla_view)
             alone = uses[base] == 1 and all(self._can_stand_alone(view, base) for view in chain)
             exports[var if alone else base] = self.phase_of(var)
         return exports
@@ -70,7 +69,7 @@ class _Partition:
         nodes = set(self.segments[phase])
         outputs = [var for var, made_in in self.exported.items() if made_in == phase]
         for var in [*outputs, *(var for node in self.segments[phase] for var in node.reads())]:
-            nodes.update(self.views_behind(var)[0])
+            nodes.update(self.views_behind(var))
         ordered = sorted(nodes, key=self.position.__getitem__)
         made = {var for node in ordered for var in node.results}
         inputs = dict.fromkeys(v for node in ordered for v in node.reads() if v not in made)
@@ -81,7 +80,7 @@ class _Partition:
         steps = []
         for var in variables:
             if var not in self.on_host:
-                for view in self.views_behind(var)[0]:
+                for view in self.views_behind(var):
                     if not self.on_host.issuperset(view.results):
                         steps.append(dataclasses.replace(view, place=Place.HOST))
                         self.on_host.update(view.results)

@@ -1,7 +1,9 @@
 """The passes, in order."""
 
+import logging
 from collections.abc import Callable
 
+from dynaxla.ir import verifier
 from dynaxla.ir.plan import Plan
 from dynaxla.options import Options
 from dynaxla.passes import (
@@ -17,6 +19,8 @@ from dynaxla.passes import (
     storage_offsets,
     write_backs,
 )
+
+log = logging.getLogger("dynaxla")
 
 PASSES: list[Callable[[Plan, Options], None]] = [
     data_dependent.count_first,
@@ -34,7 +38,25 @@ PASSES: list[Callable[[Plan, Options], None]] = [
 ]
 
 
+always_verify = False
+"""Check the Plan after each pass, as the option `verify` does. The tests set this."""
+
+
+def _verify(plan: Plan, after: str) -> None:
+    try:
+        verifier.verify(plan)
+    except verifier.MalformedPlan as fault:
+        fault.add_note(f"after {after}, in\n{plan}")
+        raise
+
+
 def run(plan: Plan, options: Options) -> Plan:
+    verifies = always_verify or options.verify
+    if verifies:
+        _verify(plan, "the import")
     for each in PASSES:
         each(plan, options)
+        if verifies:
+            _verify(plan, f"{each.__module__}.{each.__name__}")
+    log.debug("%s", plan)
     return plan

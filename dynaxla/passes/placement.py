@@ -1,7 +1,8 @@
 """Decide where each node runs: in XLA if its rule accepts it, otherwise in ATen, with a reason."""
 
 from dynaxla.errors import DynaxlaError, FallbackError, Unsupported
-from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var, leaves
+from dynaxla.ir.analysis import Analysis
+from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var
 from dynaxla.lowering.segment import try_lowering
 from dynaxla.lowering.table import RULES
 from dynaxla.options import Options
@@ -19,26 +20,11 @@ def _is_host_step(node: Node) -> bool:
     return node.traits.host
 
 
-def _written_in_place(nodes: list[Node]) -> set[Var]:
-    """Every variable whose memory an op changes in place."""
-    roots: dict[Var, Var] = {}
-    changed = set()
-    for node in nodes:
-        if node.traits.view or node.traits.mutating:
-            bound = node.op.bind(node.args, node.kwargs)
-            bases = leaves([bound[name] for name in node.op.written] or node.args[0])
-            bases_roots = [roots.get(base, base) for base in bases if isinstance(base, Var)]
-            if node.traits.mutating and node.place is not Place.WRITE_BACK:
-                changed.update(bases_roots)
-            roots.update(dict.fromkeys(node.results, bases_roots[0]) if bases_roots else {})
-    return changed | {var for var, root in roots.items() if root in changed}
-
-
 class _Placer:
     def __init__(self, plan: Plan, options: Options) -> None:
         self.plan = plan
         self.options = options
-        self.in_place = _written_in_place(plan.graph.nodes)
+        self.analysis = Analysis(plan.graph)
         self.computed_in_xla: set[Var] = set()
         self.known_symbols: set[str] = set()
         self.symbols_by_var = {info.var: name for name, info in plan.symbols.items()}
@@ -77,7 +63,7 @@ class _Placer:
         base = node.args[0]
         # as_strided may reach beyond its operand, at an offset that no guard has fixed.
         reaches_storage = node.traits.addresses_storage and base not in self.computed_in_xla
-        return reaches_storage or base in self.in_place
+        return reaches_storage or self.analysis.is_mutated(base)
 
     def _try(self, node: Node) -> frozenset[str]:
         device = device_of(node)

@@ -5,6 +5,7 @@ hold as much memory as if nothing had been checkpointed. Each stretch of it is m
 the gradients that were computed before it.
 """
 
+from dynaxla.ir.analysis import Analysis, is_xla_view
 from dynaxla.ir.plan import Place, Plan, Var
 from dynaxla.options import Options
 
@@ -12,14 +13,12 @@ from dynaxla.options import Options
 def delay(plan: Plan, options: Options) -> None:
     if not any(node.rematerialized for node in plan.graph.nodes):
         return
-    bases: dict[Var, Var] = {}
+    analysis = Analysis(plan.graph)
     rematerialized: set[Var] = set()
     unread: dict[Var, None] = {}
     for node in plan.graph.nodes:
-        reads = [bases.get(var, var) for var in node.reads()]
-        if node.place is Place.VIEW:
-            bases.update(dict.fromkeys(node.results, reads[0]))
-        elif node.place is Place.XLA and node.rematerialized:
+        reads = [analysis.root(var, is_xla_view) for var in node.reads()]
+        if node.place is Place.XLA and node.rematerialized:
             if rematerialized.isdisjoint(reads):
                 node.after = tuple(unread)
             rematerialized.update(node.results)

@@ -8,6 +8,7 @@ from dynaxla.compat.operators import operator_of
 from dynaxla.errors import Unsupported
 from dynaxla.ir import traits
 from dynaxla.ir.plan import Node, Place, Plan, Var
+from dynaxla.ir.rewriter import Rewriter
 from dynaxla.lowering.segment import try_lowering
 from dynaxla.lowering.table import RULES
 from dynaxla.options import Options
@@ -58,13 +59,16 @@ def _split(node: Node, seed: Var) -> tuple[Node, Node] | None:
 def insert(plan: Plan, options: Options) -> None:
     if options.random == "eager":
         return
-    nodes: list[Node] = []
-    for node in plan.graph.nodes:
-        pair = _split(node, plan.new_var(int)) if node.uses_rng else None
-        if pair:
+    with Rewriter(plan) as rewriter:
+        for node in rewriter.nodes():
+            pair = _split(node, plan.new_var(int)) if node.uses_rng else None
+            if pair is None:
+                continue
             try:
                 try_lowering(pair[1], plan.symbols, device_of(pair[1]))
             except Unsupported as declined:
-                node.place, node.reason, pair = Place.FALLBACK, str(declined), None
-        nodes.extend(pair or [node])
-    plan.graph.nodes = nodes
+                node.place, node.reason = Place.FALLBACK, str(declined)
+                continue
+            rewriter.erase(node)
+            for part in pair:
+                rewriter.add(part)

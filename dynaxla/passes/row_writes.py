@@ -7,7 +7,8 @@ copy out, the write is repeated on the input itself, from the indices and the ne
 import torch
 
 from dynaxla.compat.operators import operator_of
-from dynaxla.ir.plan import Place, Plan, Var
+from dynaxla.ir.plan import Place, Plan
+from dynaxla.ir.rewriter import Rewriter
 from dynaxla.options import Options
 
 aten = torch.ops.aten
@@ -30,24 +31,22 @@ _IN_PLACE = {
 
 
 def narrow_write_backs(plan: Plan, options: Options) -> None:
-    producer = {var: node for node in plan.graph.nodes for var in node.results}
     writes = [node for node in plan.graph.nodes if node.place is Place.WRITE_BACK]
+    if not writes:
+        return
     written = {node.args[0] for node in writes}
-    returned = set(plan.output_vars())
-
-    def base_of(var: Var) -> Var:
-        while (node := producer.get(var)) and node.traits.view:
-            var = node.args[0]
-        return var
-
-    for write in writes:
-        if write.op.name != "aten.copy_.default" or returned & {write.args[1], *write.results}:
-            continue
-        target, update = write.args[0], producer.get(write.args[1])
-        if not update or update.op.name not in _IN_PLACE or update.args[0] is not target:
-            continue
-        stale = any(base_of(var) in written for var in update.reads()[1:])
-        # The functional op stays, and has checked the indices before anything is written.
-        if update.place is Place.XLA and not stale and not update.kwargs:
-            write.op, write.args = operator_of(_IN_PLACE[update.op.name]), list(update.args)
-            write.results, write.after = (), update.results
+    with Rewriter(plan) as rewriter:
+        analysis = rewriter.analysis
+        for write in writes:
+            if write.op.function is not aten.copy_.default:
+                continue
+            target, source = write.args[:2]
+            update = analysis.producer(source)
+            if not update or update.op.name not in _IN_PLACE or update.args[0] is not target:
+                continue
+            returned = analysis.outputs & {source, *write.results}
+            stale = any(analysis.root(var) in written for var in update.reads()[1:])
+            # The functional op stays, and has checked the indices before anything is written.
+            if update.place is Place.XLA and not (returned or stale or update.kwargs):
+                op, args = operator_of(_IN_PLACE[update.op.name]), list(update.args)
+                rewriter.update(write, op=op, args=args, results=(), after=update.results)

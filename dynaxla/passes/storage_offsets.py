@@ -5,37 +5,39 @@ with, so an offset into the same storage must shift by the difference.
 """
 
 import operator
-from typing import Any
 
 import torch
 
-from dynaxla.compat.operators import operator_of
+from dynaxla.ir.analysis import Analysis
 from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var
+from dynaxla.ir.rewriter import Rewriter
 from dynaxla.options import Options
 
 
+def _passes_layout_on_in_xla(node: Node) -> bool:
+    return node.traits.keeps_storage_layout and node.place in (Place.XLA, Place.VIEW)
+
+
+def _input_behind(node: Node, analysis: Analysis) -> Var | None:
+    """The input whose traced offset the storage that `node` addresses has, if there is one."""
+    chain, root = analysis.chain(node.args[0], _passes_layout_on_in_xla)
+    if root not in analysis.inputs or not isinstance(root.type, TensorType):
+        return None
+    # ATen itself follows the real offset of an input, and of its views.
+    first = chain[0] if chain else node
+    return root if first.place is Place.XLA else None
+
+
 def follow_inputs(plan: Plan, options: Options) -> None:
-    origins = {var: var for var in plan.graph.inputs if isinstance(var.type, TensorType)}
-    nodes: list[Node] = []
-
-    def host(function: Any, *args: Any) -> Var:
-        result = plan.new_var(int)
-        nodes.append(Node(operator_of(function), args, {}, [result], place=Place.HOST))
-        return result
-
-    for node in plan.graph.nodes:
-        base = node.args[0] if node.args and isinstance(node.args[0], Var) else None
-        if base in origins and node.op.is_builtin and node.traits.keeps_storage_layout:
-            origin = origins[base]
-            in_xla = node.place in (Place.XLA, Place.VIEW)
-            if node.traits.addresses_storage and (in_xla or base is not origin):
-                *others, offset = node.op.bind(node.args, node.kwargs).values()
-                if offset is not None:
-                    actual = host(torch.ops.aten.sym_storage_offset.default, origin)
-                    shift = host(operator.sub, origin.tensor.offset, actual)
-                    node.args, node.kwargs = [*others, host(operator.add, offset, shift)], {}
-                    node.exact &= node.symbols()
-            if node.place is Place.XLA or (node.place is Place.VIEW and base is not origin):
-                origins.update(dict.fromkeys(node.results, origin))
-        nodes.append(node)
-    plan.graph.nodes = nodes
+    with Rewriter(plan) as rewriter:
+        for node in rewriter.nodes():
+            if not node.traits.addresses_storage:
+                continue
+            *others, offset = node.op.bind(node.args, node.kwargs).values()
+            if offset is None or (origin := _input_behind(node, rewriter.analysis)) is None:
+                continue
+            actual = rewriter.host(torch.ops.aten.sym_storage_offset.default, origin)
+            shift = rewriter.host(operator.sub, origin.tensor.offset, actual)
+            shifted = rewriter.host(operator.add, offset, shift)
+            rewriter.update(node, args=[*others, shifted], kwargs={})
+            node.exact &= node.symbols()
