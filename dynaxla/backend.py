@@ -9,6 +9,12 @@ from typing import Any
 from torch.fx import GraphModule
 
 from dynaxla.compat import required  # noqa: F401
+from dynaxla.diagnostics.reporter import Reporter
+from dynaxla.diagnostics.verify import Verifier
+from dynaxla.lowering import table
+from dynaxla.runtime.aten import Step
+from dynaxla.runtime.segment import SegmentRunner
+from dynaxla.settings import Settings
 
 # isort: split
 from dynaxla import events
@@ -20,10 +26,10 @@ from dynaxla.compiler.records import GraphRecord
 from dynaxla.diagnostics import recompiles, repro
 from dynaxla.errors import CompilationError
 from dynaxla.frontend import pipeline as frontend
+from dynaxla.frontend.decompositions import decompositions
 from dynaxla.frontend.importer import import_graph
 from dynaxla.frontend.source_lines import user_line
 from dynaxla.ir.plan import Plan, SymbolInfo, TensorType
-from dynaxla.lowering.decompositions import decompositions
 from dynaxla.options import resolve
 from dynaxla.passes import pipeline
 from dynaxla.runtime.program import Program
@@ -40,17 +46,17 @@ def dynaxla(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    settings = resolve(options, mode)
+    resolved = resolve(options, mode)
     frame = dynamo.current_frame()
-    graph = GraphRecord(frame, settings, dynamo.recompile_reason(), dynamo.break_after(module))
+    graph = GraphRecord(frame, resolved, dynamo.recompile_reason(), dynamo.break_after(module))
     log.debug("received %s (%s:%d) from Dynamo", frame.name, frame.file, frame.line)
 
-    frontend.rewrite_dynamo_graph(module, settings)
+    frontend.rewrite_dynamo_graph(module, resolved)
     planner = _Planner(graph, dynamo.input_names(module))
-    obstacle = aot_cache.obstacle(module, example_inputs) if disk.is_on(settings) else "it is off"
+    obstacle = aot_cache.obstacle(module, example_inputs) if disk.is_on(resolved) else "it is off"
     tag = None if obstacle else planner.cache_tag(module)
     compiled = aot.trace(
-        module, example_inputs, planner, decompositions(), settings.functionalize, tag
+        module, example_inputs, planner, decompositions(), resolved.functionalize, tag
     )
 
     graph.seconds = time.time() - graph.started
@@ -74,6 +80,7 @@ class _Planner:
         self.graph = graph
         self.input_names = input_names
         self.forward_symbols: dict[str, SymbolInfo] = {}
+        self.settings = Settings.traced()
         self.ran = False
 
     def cache_tag(self, module: GraphModule) -> str:
@@ -81,7 +88,8 @@ class _Planner:
         graphs = [inner.graph for inner in module.modules() if isinstance(inner, GraphModule)]
         lines = [user_line(node) for graph in graphs for node in graph.nodes]
         options = self.graph.options.affecting_code()
-        return repr([keys.SOURCE, options, self.graph.frame.name, self.input_names, lines])
+        code = [keys.SOURCE, sorted(table.fingerprints().items()), self.settings]
+        return repr([*code, options, self.graph.frame.name, self.input_names, lines])
 
     def adjust_split(self, forward: GraphModule, backward: GraphModule, returned: int) -> None:
         frontend.rewrite_saved(forward, backward, returned, self.graph.options)
@@ -105,6 +113,8 @@ class _Planner:
 
     def _run_passes(self, plan: Plan, module: GraphModule) -> Plan:
         self.ran, start = True, time.perf_counter()
+        # The backward graph may be planned later, under other settings.
+        plan.settings = self.settings
         try:
             plan = pipeline.run(plan, self.graph.options)
         except CompilationError as error:
@@ -116,4 +126,9 @@ class _Planner:
         return plan
 
     def link(self, plan: Plan) -> Program:
-        return Program(plan, self.graph)
+        graph = self.graph
+
+        def checked(runner: SegmentRunner) -> Step:
+            return Verifier(runner, graph) if graph.options.verify else runner
+
+        return Program(plan, graph, Reporter(graph), checked)

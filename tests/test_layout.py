@@ -1,6 +1,7 @@
 """The package's structure, as docs/how-it-works.md gives it."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -76,3 +77,27 @@ def test_private_names_stay_in_compat(part):
 def test_importing_the_package_imports_neither_torch_nor_jax():
     code = "import sys, dynaxla; sys.exit(bool({'torch', 'jax'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def spelled(path, kind):
+    return [ast.unparse(node) for node in nodes(path) if isinstance(node, kind)]
+
+
+def test_only_targets_ask_which_device_they_are_on():
+    question = re.compile(
+        r"'(cpu|cuda|gpu|tpu)'|\.(platform|is_cpu|is_cuda)\b|\.target\b.* (==|!=|in) "
+    )
+    asking = [
+        (str(path), text)
+        for path in MODULES
+        if part_of(path) != "targets"
+        for text in spelled(path, ast.Compare) + spelled(path, ast.Attribute)
+        if question.search(text) and not text.startswith(("node.target", "user.target", "torch."))
+    ]
+    assert not asking
+
+
+def test_lowering_reads_global_state_only_through_its_settings():
+    state = re.compile(r"^(torch\.(get_|is_\w+_enabled|are_|backends|utils|cuda)|os\.)")
+    emitting = [p for p in MODULES if part_of(p) in ("hlo", "lowering") or "rules" in p.parts]
+    assert not [(str(p), a) for p in emitting for a in spelled(p, ast.Attribute) if state.search(a)]

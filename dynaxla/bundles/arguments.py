@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from dynaxla import targets
 from dynaxla.bundles import trees
 from dynaxla.bundles.errors import BundleError
 from dynaxla.bundles.expressions import constant, evaluate, holds, show, solve
@@ -46,7 +47,7 @@ def _lengths(spec: Mapping[str, Any], value: Any) -> list[tuple[str, Any, int]]:
         return [(name, spec["number"], value)]
     if not isinstance(value, torch.Tensor):
         raise BundleError(f"{name} must be a tensor, not {type(value).__name__}")
-    if not value.is_cpu or value.layout != torch.strided:
+    if str(value.device) != targets.HOST or value.layout != torch.strided:
         raise BundleError(f"{name} must be strided on cpu, not {value.layout} on {value.device}")
     if value.dtype != getattr(torch, spec["dtype"]):
         raise BundleError(f"{name} must be torch.{spec['dtype']}, not {value.dtype}")

@@ -1,40 +1,41 @@
 """Run a bundle. Only its signature says how, so one that was saved long ago runs the same way."""
 
-import builtins
+import functools
 import os
-import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from dynaxla import events
+from dynaxla import events, hlo, targets
 from dynaxla.bundles import arguments, store, trees
 from dynaxla.bundles.errors import BundleError
 from dynaxla.bundles.expressions import constant, evaluate
 from dynaxla.compat import stablehlo, xla
+from dynaxla.compiler import executables
+from dynaxla.compiler.executables import Executable
+from dynaxla.compiler.once import BuiltOnce
+from dynaxla.compiler.records import ExecutableRecord, Variant
 from dynaxla.errors import CompilationError
-from dynaxla.runtime import client, forks, transfer
-from dynaxla.runtime.flags import compile_flags
+from dynaxla.ir.plan import Sizing
+from dynaxla.lowering.table import PORTABLE
+from dynaxla.runtime import transfer
+from dynaxla.runtime.launch import CheckFailed, Unloaded, launch
+from dynaxla.runtime.transfer import BufferSpec, Link
+from dynaxla.settings import Settings
+from dynaxla.targets import forks
 
 Sizes = Mapping[str, int]
 
-_live: "weakref.WeakSet[Bundle]" = weakref.WeakSet()
-forks.keep_alive.append(lambda: _live)
+_TARGET = targets.named(PORTABLE)
 
 
-def _region(shape: Sequence[Any], sizes: Sizes) -> tuple[slice, ...]:
-    return tuple(slice(evaluate(dim, sizes)) for dim in shape)
-
-
-def _padded(tensor: torch.Tensor, shape: Sequence[Any], capacities: Sizes) -> torch.Tensor:
-    extent = [evaluate(dim, capacities) for dim in shape]
-    if list(tensor.shape) == extent:
-        return tensor.resolve_conj().resolve_neg().contiguous()
-    padded = tensor.new_zeros(extent)
-    padded[tuple(map(slice, tensor.shape))] = tensor
-    return padded
+def _buffer_spec(spec: Mapping[str, Any], sizes: Sizes, capacities: Sizes) -> BufferSpec:
+    shape, extent = (
+        tuple(evaluate(n, each) for n in spec["shape"]) for each in (sizes, capacities)
+    )
+    dtype = getattr(torch, spec["dtype"])
+    return BufferSpec(dtype, targets.HOST, shape, extent, tuple(range(len(shape))))
 
 
 class Bundle:
@@ -42,9 +43,11 @@ class Bundle:
 
     def __init__(self, contents: store.Contents) -> None:
         self.signature, self._programs, self._weights = contents
-        self._executables: dict[tuple[str, xla.Device], xla.LoadedExecutable] = {}
-        self._lock = threading.Lock()
-        _live.add(self)
+        self._executables = BuiltOnce[tuple[str, int]]()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has weights of its own, and compiles again."""
+        return Bundle, ((self.signature, self._programs, self._weights),)
 
     def __repr__(self) -> str:
         inputs = ", ".join(spec["name"] for spec in self.signature["inputs"])
@@ -65,21 +68,14 @@ class Bundle:
             for name, spec in signature["sizes"].items()
         }
         program = next(p for p in signature["programs"] if p["buckets"] == capacities)
-        operands = [self._operand(o, inputs, sizes, capacities) for o in signature["operands"]]
-        results = self._execute(program, operands, sizes)
+        results = self._execute(program, inputs, sizes, capacities)
 
         def read(spec: Mapping[str, Any]) -> Any:
-            if "result" not in spec:
-                return (
-                    evaluate(spec["number"], sizes)
-                    if "number" in spec
-                    else constant(spec["constant"])
-                )
-            stored = results[spec["result"]]
-            region = stored[_region(spec["shape"], sizes)]
-            if region.shape == stored.shape:
-                return stored
-            return region.clone(memory_format=torch.contiguous_format)
+            if "result" in spec:
+                return results[spec["result"]]
+            return (
+                evaluate(spec["number"], sizes) if "number" in spec else constant(spec["constant"])
+            )
 
         for spec in signature["writes"]:
             target = self._weights[spec["weight"]] if "weight" in spec else inputs[spec["input"]]
@@ -87,53 +83,71 @@ class Bundle:
         return trees.unflatten(signature["returns"], [read(spec) for spec in signature["outputs"]])
 
     def _operand(
-        self, spec: Mapping[str, Any], inputs: Sequence[Any], sizes: Sizes, capacities: Sizes
-    ) -> torch.Tensor:
+        self,
+        spec: Mapping[str, Any],
+        inputs: Sequence[Any],
+        sizes: Sizes,
+        capacities: Sizes,
+        link: Link,
+    ) -> xla.Buffer:
         if "weight" in spec:
-            return self._weights[spec["weight"]]
+            return link.to_buffer(self._weights[spec["weight"]])
         if "input" in spec:
-            shape = self.signature["inputs"][spec["input"]]["shape"]
-            return _padded(inputs[spec["input"]].detach(), shape, capacities)
+            described = self.signature["inputs"][spec["input"]]
+            to_xla = transfer.to_xla(_buffer_spec(described, sizes, capacities), link)
+            try:
+                return to_xla(inputs[spec["input"]].detach())
+            except transfer.NoMemory:
+                raise BundleError(f"{described['name']} has no plain memory of its own") from None
         if "seed" in spec:
-            return torch.empty((), dtype=torch.int64, device="cpu").random_()
-        dtype = getattr(torch, spec["dtype"])
-        return torch.tensor(evaluate(spec["number"], sizes), dtype=dtype, device="cpu")
+            return link.to_buffer(torch.empty((), dtype=torch.int64, device=targets.HOST).random_())
+        to_xla = transfer.numbers_to_xla(getattr(torch, spec["dtype"]), targets.HOST, link)
+        return to_xla(evaluate(spec["number"], sizes))
 
     def _execute(
-        self, program: Mapping[str, Any], operands: list[torch.Tensor], sizes: Sizes
+        self, program: Mapping[str, Any], inputs: Sequence[Any], sizes: Sizes, capacities: Sizes
     ) -> list[torch.Tensor]:
         if forks.xla_is_lost:
             raise BundleError(
                 "this process was forked after XLA had started, so it cannot run a bundle; "
                 "start processes with the 'spawn' method"
             )
-        forks.note_xla_started()
+        signature, threads = self.signature, torch.get_num_threads()
+        link = Link(_TARGET, _TARGET.xla_device(targets.HOST, threads))
+        buffers = [self._operand(o, inputs, sizes, capacities, link) for o in signature["operands"]]
         if program["sizes"]:
-            true_sizes = [sizes[name] for name in program["sizes"]]
-            operands.append(torch.tensor(true_sizes, dtype=torch.int64, device="cpu"))
-        device = client.device_for("cpu", torch.get_num_threads())
-        buffers = [transfer.to_buffer(operand, device) for operand in operands]
-        executable = self._executable(program["file"], device)
-        results = [transfer.to_tensor(buffer) for buffer in executable.execute(buffers)]
-        events.count("executions")
-        if program["checks"] and (failure := int(results[-1])):
-            check = program["checks"][failure - 1]
-            kind = getattr(builtins, check["error"], None)
-            is_error = isinstance(kind, type) and issubclass(kind, Exception)
-            raise (kind if is_error else RuntimeError)(check["message"])  # type: ignore[misc]
-        return results
+            to_xla = transfer.numbers_to_xla(torch.int64, targets.HOST, link)
+            buffers.append(to_xla([sizes[name] for name in program["sizes"]]))
+        specs = {
+            s["result"]: s for s in signature["outputs"] + signature["writes"] if "result" in s
+        }
+        outputs = [
+            transfer.from_xla(_buffer_spec(specs[number], sizes, capacities))
+            for number in range(len(specs))
+        ]
+        build = functools.partial(self._compile, program, link.xla_device, threads)
+        while True:
+            executable = self._executables.get((program["file"], threads), build)
+            try:
+                return launch(signature["name"], executable, buffers, outputs)
+            except Unloaded:
+                continue
+            except CheckFailed as failure:
+                raise failure.as_error() from None
 
-    def _executable(self, file: str, device: xla.Device) -> xla.LoadedExecutable:
-        with self._lock:
-            if (file, device) not in self._executables:
-                try:
-                    text = stablehlo.from_portable(self._programs[file])
-                    compiled = xla.compile_module(device, text, compile_flags("cpu"))
-                except Exception as error:
-                    raise CompilationError(f"XLA could not compile {file}\n{error}") from error
-                events.count("xla_compiles")
-                self._executables[file, device] = compiled
-            return self._executables[file, device]
+    def _compile(self, program: Mapping[str, Any], device: xla.Device, threads: int) -> Executable:
+        file, variant = program["file"], Variant(Sizing(), threads, Settings())
+
+        def load() -> tuple[xla.LoadedExecutable, tuple[hlo.Check, ...]]:
+            try:
+                text = stablehlo.from_portable(self._programs[file])
+                loaded = xla.compile_module(device, text, _TARGET.flags(variant.settings))
+            except Exception as error:
+                raise CompilationError(f"XLA could not compile {file}\n{error}") from error
+            events.count("xla_compiles")
+            return loaded, tuple(hlo.Check(c["error"], c["message"], "") for c in program["checks"])
+
+        return executables.admit(load, device, ExecutableRecord(variant))
 
 
 def load(path: str | os.PathLike[str]) -> Bundle:

@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 import dynaxla
-from dynaxla import bounded_json
+from dynaxla import bounded_json, targets
 from dynaxla.bundles import buckets as bucketing
 from dynaxla.bundles import programs, translation, trees
 from dynaxla.bundles.bundle import Bundle
@@ -22,7 +22,7 @@ from dynaxla.ir import sizes
 from dynaxla.ir.plan import TensorType, Var
 from dynaxla.lowering.promotion import NUMBER_TYPES
 from dynaxla.lowering.segment import StaysExact
-from dynaxla.passes.padding import reason_for_exact
+from dynaxla.passes.padding import with_exact
 
 Spec = dict[str, Any]
 
@@ -158,7 +158,7 @@ class _Exporter:
         identity = tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj()
         name = self.weight_names.setdefault(identity, name)
         if name not in self.weights:
-            self.weights[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            self.weights[name] = torch.empty(tensor.shape, dtype=tensor.dtype, device=targets.HOST)
             self.weights[name].copy_(tensor.detach())
         return name
 
@@ -219,9 +219,9 @@ class _Exporter:
     def _lower(self, buckets: Mapping[str, list[int]]) -> tuple[list[Spec], dict[str, bytes]]:
         while True:
             try:
-                return programs.lower_buckets(self.segment, buckets, self.names)
+                return programs.lower_buckets(self.segment, self.plan.settings, buckets, self.names)
             except StaysExact as needed:
-                self.segment.exact |= dict.fromkeys(needed.symbols, reason_for_exact(needed.node))
+                self.segment = with_exact(self.segment, needed)
 
     def _size(self, symbol: str, buckets: list[int], stated: bool) -> Spec:
         name, spec = self.names[symbol], {"min": self.lowest.get(symbol, 1), "buckets": buckets}

@@ -11,18 +11,20 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from dynaxla import targets
 from dynaxla.bundles import store
 from dynaxla.bundles.errors import BundleError
 from dynaxla.compat import exported, stablehlo
 from dynaxla.compat.operators import operator_of
 from dynaxla.errors import CompilationError, FallbackError
+from dynaxla.frontend.decompositions import decompositions
 from dynaxla.frontend.importer import import_graph
 from dynaxla.ir.plan import Node, Place, Plan, Segment, Sizing, TensorType, Var
-from dynaxla.lowering.decompositions import decompositions
-from dynaxla.lowering.segment import lower, node_at, operand_symbols
-from dynaxla.lowering.table import RULES
+from dynaxla.lowering.segment import node_at, operand_symbols
+from dynaxla.lowering.table import PORTABLE, RULES
 from dynaxla.options import Options
 from dynaxla.passes import pipeline
+from dynaxla.settings import Settings
 
 _MAX_PROGRAMS = 512
 _CUSTOM_CALL = re.compile(r'stablehlo\.custom_call.*loc\("([^"]+)"\)')
@@ -80,6 +82,10 @@ def plan_for(program: ExportedProgram, name: str) -> Plan:
         n for n in plan.graph.nodes if n.op.packet != "aten._assert_tensor_metadata"
     ]
     plan.graph.outputs = [_as_result(plan, output) for output in plan.graph.outputs]
+    plan.target = PORTABLE
+    for var in (*plan.graph.inputs, *plan.constants):
+        if isinstance(var.type, TensorType):
+            var.type = _row_major(var.type)
     try:
         pipeline.run(plan, Options(fallback="error"))
     except FallbackError as error:
@@ -88,9 +94,6 @@ def plan_for(program: ExportedProgram, name: str) -> Plan:
             raise error
         raise _refuse(refused, f"it would run in ATen: {refused.reason}") from None
     _check_self_contained(plan)
-    for var in plan.segments[0].inputs:
-        if isinstance(var.type, TensorType):
-            var.type = _row_major(var.type)
     return plan
 
 
@@ -106,11 +109,13 @@ def version_needed(programs: Iterable[bytes]) -> str:
 
 
 def lower_buckets(
-    segment: Segment, buckets: Mapping[str, list[int]], names: Mapping[str, str]
+    segment: Segment, traced: Settings, buckets: Mapping[str, list[int]], names: Mapping[str, str]
 ) -> tuple[list[dict[str, Any]], dict[str, bytes]]:
     """The signature's entry and the file of each program. `buckets` is by symbol."""
     if (count := math.prod(map(len, buckets.values()))) > _MAX_PROGRAMS:
         raise BundleError(f"these buckets need {count} programs; state fewer than {_MAX_PROGRAMS}")
+    target = targets.named(segment.target)
+    settings = target.settings(traced, target.unguarded())
     entries, files = [], {}
     for number, combination in enumerate(itertools.product(*buckets.values())):
         chosen = dict(zip(buckets, combination, strict=True))
@@ -118,7 +123,7 @@ def lower_buckets(
         exact = {s: size for s, size in used.items() if size == 1 or s in segment.exact}
         sizing = Sizing(tuple(exact.items()), tuple(p for p in used.items() if p[0] not in exact))
         try:
-            module = lower(segment, sizing)
+            module = target.lower(segment, sizing, settings)
         except CompilationError as error:
             if not isinstance(error.__cause__, ZeroDivisionError):
                 raise

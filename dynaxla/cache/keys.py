@@ -8,8 +8,7 @@ import enum
 import functools
 import hashlib
 import os
-import platform
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,9 @@ import torch
 import dynaxla
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo, TensorType, Var
+from dynaxla.lowering import table
 from dynaxla.options import Options
+from dynaxla.settings import Settings
 
 # What describes the code without changing it. A segment's `exact`, `sizing` and `cost` only
 # choose a Sizing, which is in the key itself.
@@ -27,7 +28,6 @@ _LEFT_OUT = {
     Segment: ("name", "exact", "sizing", "cost"),
     SymbolInfo: ("var", "origin", "sample"),
 }
-_CPU_FIELDS = ("model name", "flags", "Features", "CPU part")
 _SHAPES_SHOWN = 4
 
 
@@ -45,23 +45,6 @@ def _read_source() -> str:
 
 SOURCE = _read_source()
 """Read on import, so that it describes the code that runs even if an upgrade follows."""
-
-
-@functools.cache
-def _cpu() -> str:
-    facts = {}
-    try:
-        with open("/proc/cpuinfo", errors="replace") as lines:
-            for line in iter(lines.readline, ""):
-                name, _, value = (part.strip() for part in line.partition(":"))
-                if not name:
-                    break
-                if name in _CPU_FIELDS:
-                    facts[name] = value
-    except OSError:
-        # With the features unknown, code is safe only on the machine that compiled it.
-        facts = {"model name": platform.processor(), "host": platform.node()}
-    return f"{platform.machine()} {facts.get('model name', '')} {digest(repr(facts))}"
 
 
 @functools.cache
@@ -106,10 +89,23 @@ class _Walk:
         return repr(value)
 
 
-def segment_parts(segment: Segment) -> tuple[str, str]:
-    """Digests of the ops with their constants, and of every type and layout."""
-    walk = _Walk()
-    return digest(walk.text(segment)), digest("\n".join(walk.types))
+def _op_names(nodes: Iterable[Node]) -> Iterator[str]:
+    for node in nodes:
+        yield node.op.name
+        for graph in node.subgraphs():
+            yield from _op_names(graph.nodes)
+
+
+def segment_parts(segment: Segment) -> dict[str, str]:
+    """Digests of the ops with their constants, of every tensor's type, and of foreign rules."""
+    walk, names = _Walk(), set(_op_names(segment.nodes))
+    foreign = sorted(item for item in table.fingerprints().items() if item[0][0] in names)
+    graph = digest(walk.text(segment))
+    return {
+        "graph": graph,
+        "signature": digest("\n".join(walk.types)),
+        "rules": digest(repr(foreign)),
+    }
 
 
 def shapes_text(segment: Segment, sizing: Sizing) -> str:
@@ -133,24 +129,24 @@ def shapes_text(segment: Segment, sizing: Sizing) -> str:
 
 
 def parts(
-    of_segment: tuple[str, str],
+    of_segment: Mapping[str, str],
     sizing: Sizing,
+    settings: Settings,
     options: Options,
     target: Mapping[str, str],
     flags: Mapping[str, Any],
 ) -> dict[str, str]:
     """`target` names the compiler's version and the device."""
-    graph, types = of_segment
     stated = [f"{name}={size}" for name, size in sizing.exact]
     stated += [f"{name}<={capacity}" for name, capacity in sizing.capacities]
     return {
-        "graph": graph,
-        "signature": " ".join([types, *stated]),
+        **of_segment,
+        "signature": " ".join([of_segment["signature"], *stated]),
+        "settings": str(settings),
         "options": options.affecting_code(),
         "dynaxla": SOURCE,
         "torch": str(torch.__version__),
         **target,
-        "cpu": _cpu(),
         "XLA_FLAGS": _xla_flags(),
         "compile flags": digest(repr(sorted(flags.items()))),
     }

@@ -41,17 +41,20 @@ def _devices() -> str:
     import torch
 
     from dynaxla.compat import required  # noqa: F401
-    from dynaxla.runtime import client
+
+    # isort: split
+    from dynaxla import targets
 
     threads = torch.get_num_threads()
-    client.device_for("cpu", threads)
-    found = [f"cpu ({platform.machine()}, {counted(threads, 'thread')})"]
-    for index in range(torch.cuda.device_count()):
-        try:
-            state = client.device_for(f"cuda:{index}", threads).device_kind
-        except Exception as error:
-            state = f"XLA cannot use it: {error}"
-        found.append(f"cuda:{index} ({state})")
+    targets.NATIVE[targets.HOST].xla_device(targets.HOST, threads)
+    found = [f"{targets.HOST} ({platform.machine()}, {counted(threads, 'thread')})"]
+    for target in targets.NATIVE.values():
+        for device in (device for device in target.devices() if device != targets.HOST):
+            try:
+                state = target.xla_device(device, threads).device_kind
+            except Exception as error:
+                state = f"XLA cannot use it: {error}"
+            found.append(f"{device} ({state})")
     return ", ".join(found)
 
 

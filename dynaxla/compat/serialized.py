@@ -10,10 +10,7 @@ import jaxlib  # isort: skip
 from jaxlib import xla_client  # isort: skip
 
 
-def target(device: Device) -> dict[str, str]:
-    client = device.client
-    kind = dict.fromkeys([client.platform, device.device_kind, client.platform_version])
-    return {"jaxlib": jaxlib.__version__, "device": " ".join(" ".join(kind).split())}
+JAXLIB_VERSION = jaxlib.__version__
 
 
 def dump(device: Device, loaded: LoadedExecutable) -> bytes:

@@ -1,9 +1,18 @@
 """Private operations on tensors and storages."""
 
+from collections.abc import Callable
+
 import torch
 
 to_dlpack = torch._C._to_dlpack
 from_dlpack = torch._C._from_dlpack
+address_of: Callable[[torch.Tensor], int] = getattr(
+    torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr
+)
+"""`data_ptr` counts as a write to a storage that is copy-on-write; torch 2.11 has no other."""
+# The public properties cost several times as much, and these are read on every call.
+float32_precision = torch._C._get_fp32_precision_getter
+fills_uninitialized = torch._C._get_deterministic_fill_uninitialized_memory
 
 _SWAPS_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
@@ -15,10 +24,41 @@ def can_replace_memory(tensor: torch.Tensor) -> bool:
 
 
 def replace_memory(tensor: torch.Tensor, fresh: torch.UntypedStorage) -> None:
-    """Give `tensor`, and all that shares its storage, the memory of `fresh`."""
+    """Give `tensor`, and all that shares its storage, the memory of `fresh`.
+
+    The old memory lives as long as the new, for a kernel in another thread may still be reading it.
+    """
+    old = tensor.untyped_storage()
     if _SWAPS_MEMORY:
-        tensor.untyped_storage()._swap_data_ptr_(fresh)  # type: ignore[attr-defined]
-        return
-    with torch.inference_mode(tensor.is_inference()):
-        moved = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        tensor.data = moved.set_(fresh, tensor.storage_offset(), tensor.shape, tensor.stride())
+        old._swap_data_ptr_(fresh)  # type: ignore[attr-defined]
+        old = fresh
+    else:
+        with torch.inference_mode(tensor.is_inference()):
+            moved = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+            tensor.data = moved.set_(fresh, tensor.storage_offset(), tensor.shape, tensor.stride())
+    vars(tensor.untyped_storage()).setdefault("_dynaxla_replaced", []).append(old)
+
+
+def has_memory(tensor: torch.Tensor) -> bool:
+    """False for a batched, sparse, meta or zero tensor, a wrapper, and one with a freed storage."""
+    try:
+        return address_of(tensor) != tensor.storage_offset() * tensor.itemsize
+    except RuntimeError:
+        return False
+
+
+def is_lazy_zero(tensor: torch.Tensor) -> bool:
+    """Such as the gradient of `sgn`."""
+    return tensor._is_zerotensor()
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """As after ``untyped_storage().resize_(0)``. ATen's kernels would crash on it too."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
+    wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return (
+        is_plain
+        and not wrapped
+        and torch._C._has_storage(tensor)
+        and not tensor.untyped_storage().nbytes()
+    )

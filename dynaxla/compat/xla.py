@@ -15,9 +15,6 @@ Buffer = Any
 LoadedExecutable = Any
 ResultMaker = Any
 
-ALLOW_TF32 = "allow_tf32"
-"""A flag of ours: XLA has none for this, and uses TF32 in each op of default precision."""
-
 buffer_from_dlpack = _jax.dlpack_managed_tensor_to_buffer
 buffer_to_dlpack = _jax.buffer_to_dlpack_managed_tensor
 """Waits until the buffer is computed."""
@@ -56,13 +53,11 @@ def make_cuda_client(index: int) -> Client:
 
 def compile_options(flags: Mapping[str, Any]) -> Any:
     options = xla_client.CompileOptions()
-    options.env_option_overrides = [flag for flag in flags.items() if flag[0] != ALLOW_TF32]
+    options.env_option_overrides = list(flags.items())
     return options
 
 
 def compile_module(device: Device, text: str, flags: Mapping[str, Any]) -> LoadedExecutable:
-    if flags.get(ALLOW_TF32):
-        text = text.replace("#stablehlo<precision HIGHEST>", "#stablehlo<precision DEFAULT>")
     options = compile_options(flags)
     return device.client.compile_and_load(text, xla_client.DeviceList((device,)), options)
 

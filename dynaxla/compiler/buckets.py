@@ -7,14 +7,11 @@ a second process that sees the same sizes asks the disk cache for the same execu
 import math
 from collections.abc import Callable, Mapping
 
+from dynaxla import targets
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Segment, Sizing
 from dynaxla.options import Options
 
-# A modest CPU. Only the ratios between these matter much.
-_FLOPS = 100e9
-_WEIGHT_BYTES_PER_SECOND = 10e9
-_ACTIVATION_BYTES_PER_SECOND = 30e9
 # Waste that is not worth a compilation: about a thousandth of what that would take.
 _FREE_SECONDS = 50e-6
 _FREE_SECONDS_PER_NODE = 4e-6
@@ -67,6 +64,7 @@ class Ladder:
     def __init__(self, segment: Segment, options: Options) -> None:
         self.segment = segment
         self.options = options
+        self.rates = targets.named(segment.target).cost_model
         self.free = _FREE_SECONDS + _FREE_SECONDS_PER_NODE * len(segment.nodes)
         self.estimates: dict[Sizing, float] = {}
         self.first_seen: dict[str, int] = {}
@@ -74,9 +72,9 @@ class Ladder:
 
     def seconds(self, values: Values) -> float:
         cost = self.segment.cost
-        compute = _amount(cost.flops, values) / _FLOPS
-        weights = _amount(cost.weight_bytes, values) / _WEIGHT_BYTES_PER_SECOND
-        activations = _amount(cost.activation_bytes, values) / _ACTIVATION_BYTES_PER_SECOND
+        compute = _amount(cost.flops, values) / self.rates.flops
+        weights = _amount(cost.weight_bytes, values) / self.rates.weight_bytes
+        activations = _amount(cost.activation_bytes, values) / self.rates.activation_bytes
         return max(compute, weights) + activations
 
     def choose(self, values: Values, compiled: list[Sizing]) -> Sizing:
@@ -142,7 +140,7 @@ class Ladder:
         ranges = {n: sizes.symbol(n, symbols[n].lower, top) for n, top in capacities.items()}
         padded_bytes = sizes.bounds(sizes.substitute(written, {**values, **ranges}))[1]
         excess = padded_bytes - _amount(written, {**values, **capacities})
-        if excess / _ACTIVATION_BYTES_PER_SECOND <= self.free:
+        if excess / self.rates.activation_bytes <= self.free:
             return capacities
         return {name: top for name, top in capacities.items() if name not in divisors}
 

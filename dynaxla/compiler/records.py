@@ -10,20 +10,28 @@ import time
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from dynaxla import events
 from dynaxla.compat.dynamo import Frame
 from dynaxla.ir.plan import Node, Segment, Sizing
 from dynaxla.options import Options
+from dynaxla.settings import Settings
 
 _EXECUTABLES_PER_SEGMENT = 256
 
 
-@dataclass(eq=False, slots=True)
-class ExecutableRecord:
+class Variant(NamedTuple):
+    """What tells one executable of a segment from another."""
+
     sizing: Sizing
     threads: int
+    settings: Settings
+
+
+@dataclass(eq=False, slots=True)
+class ExecutableRecord:
+    variant: Variant
     started: float = field(default_factory=time.time)
     seconds: float = 0.0
     origin: Literal["compiled", "disk"] = "compiled"

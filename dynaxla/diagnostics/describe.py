@@ -20,7 +20,7 @@ def breaks(found: Iterable[tuple[str, str]]) -> list[report.Break]:
 
 
 def _executable(segment: SegmentRecord, record: ExecutableRecord) -> report.Executable:
-    symbols, held = segment.segment.symbols, recompiles.held(record.sizing)
+    symbols, held = segment.segment.symbols, recompiles.held(record.variant.sizing)
     return report.Executable(
         sizes="; ".join(f"{symbols[name].origin}: {size}" for name, size in held.items()),
         origin=record.origin,
@@ -36,7 +36,7 @@ def _executable(segment: SegmentRecord, record: ExecutableRecord) -> report.Exec
 
 def _segment(record: SegmentRecord, options: Options) -> report.Segment:
     segment, executables = record.segment, list(record.executables)
-    held = [recompiles.held(executable.sizing) for executable in executables]
+    held = [recompiles.held(executable.variant.sizing) for executable in executables]
     symbols = [
         report.Symbol(
             name,

@@ -3,12 +3,14 @@
 import difflib
 from dataclasses import dataclass
 
+from dynaxla import targets
 from dynaxla.compat import catalog
 from dynaxla.compat.operators import named, operator_of
+from dynaxla.frontend.decompositions import decompositions
 from dynaxla.ir import traits
-from dynaxla.lowering.decompositions import decompositions
-from dynaxla.lowering.table import RULES
+from dynaxla.lowering.table import ops_with_rules, rules_for
 
+_TARGET = targets.NATIVE[targets.HOST].name
 _NAMESPACES = ("aten", "prims")
 # torch.linalg.svd is aten.linalg_svd.
 _PREFIXES = ("linalg", "fft", "special")
@@ -23,8 +25,8 @@ class Support:
 
 
 def _support(name: str) -> Support:
-    if name in RULES:
-        function = RULES[name].function
+    if rules := rules_for(name, _TARGET):
+        function = rules[-1].function
         return Support(name, "lowered", f"by {getattr(function, 'func', function).__module__}")
     op = named(name)
     if op.function in decompositions():
@@ -42,13 +44,13 @@ def _support(name: str) -> Support:
 
 def everything_supported() -> list[Support]:
     decomposed = {operator_of(op).name for op in decompositions()}
-    return [_support(name) for name in sorted(RULES.keys() | decomposed)]
+    return [_support(name) for name in sorted(ops_with_rules(_TARGET) | decomposed)]
 
 
 def look_up(query: str) -> list[Support]:
     """Every overload that `query` names, but for those with ``out=``. Raises LookupError."""
     words = query.strip().replace("::", ".").removeprefix("torch.ops.").split(".")
-    if ".".join(words) in RULES:
+    if ".".join(words) in ops_with_rules(_TARGET):
         return [_support(".".join(words))]
     namespace = "aten"
     if words[0] in _NAMESPACES and len(words) > 1:

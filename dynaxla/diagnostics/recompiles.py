@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 
 from dynaxla.compat import dynamo, observers
-from dynaxla.compiler.records import ExecutableRecord, GraphRecord, SegmentRecord
+from dynaxla.compiler.records import ExecutableRecord, GraphRecord, SegmentRecord, Variant
 from dynaxla.errors import DynaxlaWarning
 from dynaxla.ir.plan import Segment, Sizing
 from dynaxla.options import Options, forget_said
@@ -84,20 +84,30 @@ def why_exact(segment: Segment, name: str, options: Options) -> str:
     return segment.exact.get(name) or ("shapes='exact'" if options.shapes == "exact" else "")
 
 
+def _besides_sizes(alike: list[Variant], new: Variant) -> tuple[str, str]:
+    if new in alike:
+        return (
+            "it had been unloaded to make room",
+            "raise DYNAXLA_MAX_EXECUTABLES, or vm.max_map_count",
+        )
+    if alike[-1].threads != new.threads:
+        cause = f"torch.get_num_threads(): {alike[-1].threads} -> {new.threads}"
+        return cause, "set the number of threads before the first call"
+    before, now = vars(alike[-1].settings), vars(new.settings)
+    changes = [
+        f"{name}: {before[name]} -> {now[name]}" for name in now if before[name] != now[name]
+    ]
+    return "; ".join(changes), "change torch's settings before the first call"
+
+
 def _cause_and_remedy(
     record: SegmentRecord, new: ExecutableRecord, values: Mapping[str, int], options: Options
 ) -> tuple[str, str]:
     segment, earlier = record.segment, list(record.executables)
-    if alike := [old for old in earlier if old.sizing == new.sizing]:
-        if any(old.threads == new.threads for old in alike):
-            return (
-                "it had been unloaded to make room",
-                "raise DYNAXLA_MAX_EXECUTABLES, or vm.max_map_count",
-            )
-        cause = f"torch.get_num_threads(): {alike[-1].threads} -> {new.threads}"
-        return cause, "set the number of threads before the first call"
-    before, now = held(earlier[-1].sizing), held(new.sizing)
-    padded = dict(new.sizing.capacities)
+    if alike := [old.variant for old in earlier if old.variant.sizing == new.variant.sizing]:
+        return _besides_sizes(alike, new.variant)
+    before, now = held(earlier[-1].variant.sizing), held(new.variant.sizing)
+    padded = dict(new.variant.sizing.capacities)
     causes, remedy = [], ""
     for name in (name for name in now if before.get(name) != now[name]):
         origin = segment.symbols[name].origin
@@ -111,7 +121,7 @@ def _cause_and_remedy(
                 remedy = "use options={'shapes': 'bucket'}"
         causes.append(cause)
     if padded and not remedy:
-        seen = [size for old in earlier for _, size in old.sizing.capacities]
+        seen = [size for old in earlier for _, size in old.variant.sizing.capacities]
         top = max([*seen, *padded.values()])
         remedy = f"state as few buckets as you can afford to pad to: options={{'buckets': [{top}]}}"
     return "; ".join(causes), remedy
@@ -155,7 +165,7 @@ def note_executable(
         where = f"{graph.frame.file}:{graph.frame.line}"
         message = "dynaxla: %s %s (%s) in %.3f s, for %s"
         recompiles_log.debug(message, verb, name, where, new.seconds, cause)
-    compiled = [old.sizing for old in record.executables if old.origin == "compiled"]
+    compiled = [old.variant.sizing for old in record.executables if old.origin == "compiled"]
     exact_sizes = {sizing.exact for sizing in compiled}
     if len(exact_sizes) >= _EXACT_SIZES_BEFORE_WARNING or (
         len(compiled) >= _EXECUTABLES_BEFORE_WARNING

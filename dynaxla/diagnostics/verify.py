@@ -12,7 +12,9 @@ from typing import Any, NoReturn
 import torch
 
 from dynaxla.compiler.records import GraphRecord
+from dynaxla.compiler.service import SegmentCompiler
 from dynaxla.diagnostics import repro
+from dynaxla.diagnostics.reporter import Reporter
 from dynaxla.errors import VerificationError
 from dynaxla.ir.plan import Graph, Node, TensorType
 from dynaxla.runtime import aten
@@ -78,8 +80,9 @@ def _operand_scale(node: Node, slots: Slots) -> float:
 class Verifier:
     """Takes a `SegmentRunner`'s place among a program's steps."""
 
-    def __init__(self, runner: SegmentRunner) -> None:
+    def __init__(self, runner: SegmentRunner, graph: GraphRecord) -> None:
         self.runner = runner
+        self.graph = graph
         self.segment = segment = runner.segment
         self.steps = [(node, aten.step_for(node, segment.symbols)) for node in segment.nodes]
         used = {*segment.outputs, *(var for node in segment.nodes for var in node.reads())}
@@ -92,11 +95,12 @@ class Verifier:
 
     @functools.cached_property
     def probe(self) -> SegmentRunner:
-        segment, graph = self.segment, self.runner.graph
+        segment, graph = self.runner.compiler.segment, self.graph
         opened = dataclasses.replace(
-            segment, name=f"{segment.name} (verify)", outputs=self.observed, exact={**segment.exact}
+            segment, name=f"{segment.name} (verify)", outputs=self.observed
         )
-        return SegmentRunner(opened, GraphRecord(graph.frame, graph.options))
+        unlisted = Reporter(GraphRecord(graph.frame, graph.options))
+        return SegmentRunner(SegmentCompiler(opened, graph.options, unlisted), self.runner.settings)
 
     def _probed(self, before: Slots) -> Slots:
         slots = list(before)
@@ -156,5 +160,5 @@ class Verifier:
                 probed,
             )
         case = repro.Case(graph, values, capacities, [slots[var.index] for var in graph.inputs])
-        repro.attach(error, case, self.runner.graph.options)
+        repro.attach(error, case, self.graph.options)
         raise error

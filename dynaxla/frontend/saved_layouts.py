@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statica
 from dynaxla.compat import symbolic
 from dynaxla.ir import layout
 from dynaxla.ir.traced_types import is_strided
-from dynaxla.lowering.layouts import CHANNELS_LAST
+from dynaxla.targets.cpu.tracing import CHANNELS_LAST
 
 aten = torch.ops.aten
 

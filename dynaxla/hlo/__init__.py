@@ -67,10 +67,10 @@ from dynaxla.hlo.elementwise import (
     where,
     widen,
 )
-from dynaxla.hlo.fusion import store_shared_values
-from dynaxla.hlo.graph import Builder, Check, Number, Operand, Value, builder
+from dynaxla.hlo.graph import Block, Builder, Check, Number, Operand, Value, builder
 from dynaxla.hlo.indexing import put, put_along, take, take_along, take_runs
-from dynaxla.hlo.ordering import finish_leaves_early
+from dynaxla.hlo.overlaps import detach_overlapping_updates
+from dynaxla.hlo.overrides import overridable
 from dynaxla.hlo.padding import align, compact, mask, size_value
 from dynaxla.hlo.printer import module_text
 from dynaxla.hlo.reductions import (
@@ -85,6 +85,7 @@ from dynaxla.hlo.reductions import (
     reduce_window,
     sort,
 )
+from dynaxla.hlo.rounding import round_products
 from dynaxla.hlo.shapes import (
     broadcast_all,
     broadcast_in_dim,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from dynaxla.hlo import dtypes, padding
-from dynaxla.hlo.dots import FULL_PRECISION, match_axes
+from dynaxla.hlo.dots import match_axes, precision_config
 from dynaxla.hlo.graph import Value, emit, int_array, int_pairs
 from dynaxla.hlo.reductions import window_count
 from dynaxla.ir.sizes import Dim
@@ -19,8 +19,12 @@ def convolution(
     kernel_dilations: Sequence[int],
     feature_groups: int = 1,
     batch_groups: int = 1,
+    exact: bool = True,
 ) -> Value:
-    """Convolve ``[batch, *space, in]`` with ``[*window, in, out]`` to ``[batch, *space, out]``."""
+    """Convolve ``[batch, *space, in]`` with ``[*window, in, out]`` to ``[batch, *space, out]``.
+
+    Narrow floats give float32.
+    """
     rank = x.ndim - 2
     space = range(1, rank + 1)
     if feature_groups == 1:
@@ -44,11 +48,11 @@ def convolution(
         f"lhs_dilation = {int_array(input_dilations)}, "
         f"rhs_dilation = {int_array(kernel_dilations)}, "
         f"feature_group_count = {feature_groups} : i64, "
-        f"batch_group_count = {batch_groups} : i64, {FULL_PRECISION}"
+        f"batch_group_count = {batch_groups} : i64, {precision_config(exact)}"
     )
     batch = x.shape[0] if batch_groups == 1 else x.shape[0] // batch_groups
     shape = [batch, *counts(x.extent[1:-1]), kernel.shape[-1]]
-    result = emit("convolution", [x, kernel], shape, x.dtype, attributes)
+    result = emit("convolution", [x, kernel], shape, x.dtype.widened, attributes)
     for axis, length in zip(space, counts(x.shape[1:-1]), strict=True):
         result = padding.fit(result, axis, length)
     return result

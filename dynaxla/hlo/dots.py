@@ -1,13 +1,45 @@
-"""Contractions of two operands, in the one form that XLA takes without copying them."""
+"""Contractions of two operands."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from dynaxla.hlo import padding, shapes, static
+from dynaxla.hlo import padding, shapes
 from dynaxla.hlo.dtypes import DType
 from dynaxla.hlo.graph import Value, emit
+from dynaxla.hlo.overrides import overridable
 
-_HIGHEST = "#stablehlo<precision HIGHEST>"
-FULL_PRECISION = f"precision_config = [{_HIGHEST}, {_HIGHEST}]"
+
+class Equation(NamedTuple):
+    """A letter for each axis. Each is in exactly two of the three terms, or in all of them."""
+
+    left: str
+    right: str
+    output: str
+
+    @staticmethod
+    def parse(text: str) -> "Equation":
+        return Equation(*text.replace("->", ",").split(","))
+
+    @property
+    def batch(self) -> list[str]:
+        return [letter for letter in self.left if letter in self.right and letter in self.output]
+
+    @property
+    def summed(self) -> list[str]:
+        return [letter for letter in self.left if letter not in self.output]
+
+    @property
+    def product(self) -> list[str]:
+        """The axes of the result, in the order that `dot_general` gives them."""
+        free = [c for c in self.left + self.right if (c in self.left) != (c in self.right)]
+        return self.batch + free
+
+
+def precision_config(exact: bool) -> str:
+    """Unless it is `exact`, a device may round float32 operands, as to TF32."""
+    precision = f"#stablehlo<precision {'HIGHEST' if exact else 'DEFAULT'}>"
+    return f"precision_config = [{precision}, {precision}]"
 
 
 def match_axes(a: Value, a_axis: int, b: Value, b_axis: int) -> tuple[Value, Value]:
@@ -17,53 +49,34 @@ def match_axes(a: Value, a_axis: int, b: Value, b_axis: int) -> tuple[Value, Val
     return a, padding.repack(b, b_axis, a.shape[a_axis])
 
 
-def _minor_letter(x: Value, letters: str) -> str:
-    """The axis that is contiguous in memory, looking through a transpose."""
-    stored = x.op.detail if x.op.name == "transpose" else range(x.ndim)
-    long = [axis for axis in range(x.ndim) if x.extent[axis] > 1]
-    return letters[max(long, key=stored.__getitem__)] if long else ""
-
-
-def _as_matrices(x: Value, letters: str, batch: list[str], summed: list[str]) -> tuple[Value, int]:
-    """The buffer as [batch, rows, columns], and which axis is summed. The minor axis stays so."""
-    free = [letter for letter in letters if letter not in batch + summed]
-    groups = [summed, free] if _minor_letter(x, letters) in free else [free, summed]
-    summed_axis = bool(batch) + (groups[1] is summed)
-    groups = [batch, *groups] if batch else groups
-    x = shapes.transpose(x.buffer, [letters.index(letter) for group in groups for letter in group])
-    extents = iter(x.extent)
-    return static.reshape(x, [math.prod(next(extents) for _ in g) for g in groups]), summed_axis
-
-
-def einsum(equation: str, a: Value, b: Value, dtype: DType | None = None) -> Value:
-    """A contraction such as ``"bik,bkj->bij"``, accumulated in `dtype`.
-
-    Every letter must appear in exactly two of the three terms, or in all of them.
-    """
-    inputs, output = equation.split("->")
-    left, right = inputs.split(",")
-    shared = [letter for letter in left if letter in right]
-    for letter in shared:
-        a, b = match_axes(a, left.index(letter), b, right.index(letter))
-    batch = [letter for letter in shared if letter in output]
-    summed = [letter for letter in shared if letter not in output]
-    a = padding.mask(a, map(left.index, summed), 0)
-    b = padding.mask(b, map(right.index, summed), 0)
+def dot_general(equation: Equation, a: Value, b: Value, dtype: DType, exact: bool) -> Value:
+    """The op itself, whose padding must already be zero. Its axes are ``equation.product``."""
+    left, right, _ = equation
+    numbers = ", ".join(
+        f"{side}_{kind}_dimensions = {[letters.index(letter) for letter in axes]}"
+        for kind, axes in (("batching", equation.batch), ("contracting", equation.summed))
+        for side, letters in (("lhs", left), ("rhs", right))
+    )
     dims = dict(zip(left + right, a.shape + b.shape, strict=True))
-    (a, a_axis), (b, b_axis) = (
-        _as_matrices(a, left, batch, summed),
-        _as_matrices(b, right, batch, summed),
-    )
-    batch_axes = [0] if batch else []
-    attributes = (
-        "dot_dimension_numbers = #stablehlo.dot<"
-        f"lhs_batching_dimensions = {batch_axes}, rhs_batching_dimensions = {batch_axes}, "
-        f"lhs_contracting_dimensions = [{a_axis}], rhs_contracting_dimensions = [{b_axis}]>, "
-        + FULL_PRECISION
-    )
-    kept = [n for axis, n in enumerate(a.extent) if axis != a_axis]
-    kept += [n for axis, n in enumerate(b.extent) if axis not in (b_axis, *batch_axes)]
-    product = emit("dot_general", [a, b], kept, dtype or a.dtype, attributes)
-    letters = batch + [letter for letter in left + right if letter not in shared]
-    product = static.reshape(product, [dims[letter] for letter in letters])
-    return shapes.transpose(product, [letters.index(letter) for letter in output])
+    attributes = f"dot_dimension_numbers = #stablehlo.dot<{numbers}>, {precision_config(exact)}"
+    return emit("dot_general", [a, b], [dims[c] for c in equation.product], dtype, attributes)
+
+
+def arranged(x: Value, letters: Sequence[str], wanted: Sequence[str]) -> Value:
+    return shapes.transpose(x, [letters.index(letter) for letter in wanted])
+
+
+@overridable
+def dot(equation: Equation, a: Value, b: Value, dtype: DType, exact: bool) -> Value:
+    """`dot_general`, with the axes of the equation's output."""
+    return arranged(dot_general(equation, a, b, dtype, exact), equation.product, equation.output)
+
+
+def einsum(text: str, a: Value, b: Value, dtype: DType | None = None, exact: bool = True) -> Value:
+    """A contraction such as ``"bik,bkj->bij"``, accumulated in `dtype`."""
+    left, right, _ = equation = Equation.parse(text)
+    for letter in equation.batch + equation.summed:
+        a, b = match_axes(a, left.index(letter), b, right.index(letter))
+    a = padding.mask(a, map(left.index, equation.summed), 0)
+    b = padding.mask(b, map(right.index, equation.summed), 0)
+    return dot(equation, a, b, dtype or a.dtype, exact)

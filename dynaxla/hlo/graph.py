@@ -136,8 +136,9 @@ class Check:
 class Builder:
     """One function under construction. Within ``with builder.active()`` every op goes to it."""
 
-    def __init__(self, platform: str = "cpu") -> None:
-        self.platform = platform
+    def __init__(self, target: str = "portable") -> None:
+        self.target = target
+        """Selects among the forms of an `overridable` function."""
         self.main = self.block = Block()
         self.location = ""
         self.symbols: dict[str, Value] = {}

@@ -13,6 +13,7 @@ from dynaxla.compat.operators import Operator
 from dynaxla.ir import sizes, traits
 from dynaxla.ir.sizes import Dim, Shape, Size
 from dynaxla.ir.traits import Traits
+from dynaxla.settings import Settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,6 +181,9 @@ class Segment:
 
     name: str
     device: str
+    """Where its tensors live."""
+    target: str
+    """What executes it."""
     inputs: list[Var]
     nodes: list[Node]
     outputs: list[Var]
@@ -210,6 +214,9 @@ class Plan:
     symbols: dict[str, SymbolInfo] = field(default_factory=dict)
     parameters: list[Var] = field(default_factory=list)
     """The inputs that are parameters or buffers."""
+    settings: Settings = field(default_factory=Settings.traced)
+    target: str = ""
+    """What executes its segments; empty for the target of each one's device."""
     slot_count: int = 0
     steps: list[Segment | Node] = field(default_factory=list)
 

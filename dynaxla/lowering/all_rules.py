@@ -2,8 +2,14 @@
 
 import importlib
 import pkgutil
+from types import ModuleType
 
 from dynaxla.lowering import rules
 
-for _module in pkgutil.iter_modules(rules.__path__):
-    importlib.import_module(f"{rules.__name__}.{_module.name}")
+
+def import_modules(package: ModuleType) -> None:
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+
+
+import_modules(rules)

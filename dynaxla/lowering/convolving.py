@@ -1,128 +1,29 @@
-"""Ways to compute a convolution and its two gradients, and which to use when.
+"""A convolution and its two gradients, each as one StableHLO convolution.
 
 Activations are ``[batch, *space, channels]`` and weights torch's ``[out, in / groups, *kernel]``.
-On the CPU, XLA's dot beats its convolution on small images and for a weight's gradient, and its
-depthwise convolution is slower than a sum of shifted slices by a factor of 20 to 70.
+Narrow floats give float32.
 """
 
-import itertools
-import math
 from collections.abc import Sequence
 
 from dynaxla import hlo
 from dynaxla.hlo import Value
 from dynaxla.ir.sizes import Dim
-from dynaxla.lowering.windows import Window, interleave
-
-_MOST_PATCH_BYTES = 5 * 2**20
-_PATCH_BYTES_AT_ONCE = 30 * 2**20
-_MOST_PARTS = 8
-_SHORTEST_RUN = 32
-_MOST_DEPTHWISE_TAPS = 81
-_MOST_PHASES = 16
+from dynaxla.lowering.context import settings
+from dynaxla.lowering.windows import Window
 
 
-def _is_ours(x: Value, weight_shape: Sequence[Dim], groups: int) -> bool:
-    """Whether the convolution is one for the forms in this module, not for XLA's op."""
-    fixed = all(isinstance(dim, int) for dim in (*x.shape[1:], *weight_shape))
-    if hlo.builder().platform != "cpu" or not fixed or not 0 < math.prod(x.extent) < 2**30:
-        return False
-    depthwise = groups == weight_shape[0] and weight_shape[1] == 1
-    return groups == 1 or (depthwise and math.prod(weight_shape[2:]) <= _MOST_DEPTHWISE_TAPS)
-
-
-def _cropped(x: Value, lengths: Sequence[Dim]) -> Value:
+def cropped(x: Value, lengths: Sequence[Dim]) -> Value:
     for axis, length in enumerate(lengths):
         x = hlo.narrow(x, axis + 1, 0, length)
     return x
 
 
-def _kernel_first(weight: Value) -> Value:
+def kernel_first(weight: Value) -> Value:
     return hlo.transpose(weight, [*range(2, weight.ndim), 1, 0])
 
 
-def _patches(x: Value, window: Window, counts: Sequence[Dim]) -> list[Value]:
-    """The matrix with a row for each window, in parts that need not all exist at once."""
-    rows, width = x.extent[0] * math.prod(map(int, counts)), math.prod(window.kernel) * x.extent[-1]
-    if math.prod(window.kernel) == 1:
-        [(_, only)] = window.taps(x.buffer, counts, 0)
-        return [hlo.reshape(only, [rows, width])]
-    [padded] = hlo.barrier(window.padded(x.buffer, counts, 0))
-    # Neighbours along the last axis lie together, and are copied as one run.
-    joined = window.kernel[-1] if window.dilation[-1] == 1 else 1
-    shape = [x.extent[0], *counts, *window.kernel[:-1], window.kernel[-1] // joined]
-    starts = hlo.iota(shape, 0, hlo.i32)
-    for axis, length in enumerate(padded.extent[1:-1]):
-        place = hlo.iota(shape, 1 + axis, hlo.i32) * window.stride[axis]
-        tap = hlo.iota(shape, 1 + len(counts) + axis, hlo.i32) * window.dilation[axis]
-        starts = starts * length + place + tap
-    starts = hlo.reshape(starts * x.extent[-1], [rows, starts.numel // rows])
-    count = min(math.ceil(rows * width * x.dtype.bits / 8 / _PATCH_BYTES_AT_ONCE), _MOST_PARTS)
-    memory, step, parts = hlo.reshape(padded, [padded.numel]), math.ceil(rows / count), []
-    for first in range(0, rows, step):
-        # Fused with its neighbours, the gather would work out an address for every element.
-        [some] = hlo.barrier(hlo.narrow(starts, 0, first, min(step, rows - first)))
-        [runs] = hlo.barrier(hlo.take_runs(memory, some, joined * x.extent[-1]))
-        parts.append(hlo.reshape(runs, [some.shape[0], width]))
-    return parts
-
-
-def _patches_are_dear(x: Value, window: Window, groups: int) -> bool:
-    """XLA's own convolution wins where patches are many, or short as with an image's channels."""
-    taps, run = math.prod(window.kernel), window.kernel[-1] * x.extent[-1]
-    size = math.prod(x.extent) * taps / math.prod(window.stride) * x.dtype.bits / 8
-    return groups == 1 and taps > 1 and (run < _SHORTEST_RUN or size > _MOST_PATCH_BYTES)
-
-
-def convolve(x: Value, weight: Value, window: Window, groups: int, counts: Sequence[Dim]) -> Value:
-    if not _is_ours(x, weight.shape, groups) or _patches_are_dear(x, window, groups):
-        margins, ones = window.margins(x.shape[1:-1], counts), [1] * len(counts)
-        pads = [(before, after if isinstance(after, int) else before) for before, after in margins]
-        kernel = _kernel_first(weight)
-        y = hlo.convolution(x, kernel, window.stride, pads, ones, window.dilation, groups)
-        return _cropped(y, counts)
-    channels = weight.extent[0]
-    if groups > 1:
-        [kernel] = hlo.barrier(
-            hlo.reshape(_kernel_first(weight), [weight.numel // channels, channels])
-        )
-        taps = window.taps(x, counts, 0, stored=True)
-        terms = [tap * hlo.narrow(kernel, 0, row, 1) for row, (_, tap) in enumerate(taps)]
-        return sum(terms[1:], terms[0])
-    kernel = hlo.reshape(hlo.move_axis(weight, 1, -1), [channels, weight.numel // channels])
-    y = hlo.concatenate(
-        [hlo.einsum("pk,ok->po", p, kernel) for p in _patches(x, window, counts)], 0
-    )
-    return hlo.reshape(y, [x.extent[0], *counts, channels]).labelled(
-        [x.shape[0], *counts, channels]
-    )
-
-
-def weight_gradient(x: Value, grad: Value, window: Window, groups: int) -> Value:
-    shape = [grad.shape[-1], x.shape[-1] // groups, *window.kernel]
-    counts = grad.shape[1:-1]
-    if not _is_ours(x, shape, groups) or not all(isinstance(count, int) for count in counts):
-        space = list(range(1, x.ndim - 1))
-        images = hlo.transpose(x, [x.ndim - 1, *space, 0])
-        filters = hlo.transpose(grad, [*space, 0, x.ndim - 1])
-        pads, ones = [(pad, pad) for pad in window.padding], [1] * len(space)
-        y = hlo.convolution(images, filters, window.dilation, pads, ones, window.stride, 1, groups)
-        return hlo.move_axis(_cropped(y, window.kernel), -1, 0)
-    grad = hlo.align(grad, [x.shape[0], *grad.shape[1:]])
-    x, grad = hlo.mask(x, [0], 0).buffer, hlo.mask(grad, [0], 0).buffer
-    if groups > 1:
-        taps = window.taps(x, counts, 0, stored=True)
-        sums = [hlo.reduce_sum(tap * grad, range(x.ndim - 1)) for _, tap in taps]
-        return hlo.reshape(hlo.stack(sums, 1), shape)
-    rows, first, products = hlo.reshape(grad, [grad.numel // shape[0], shape[0]]), 0, []
-    for part in _patches(x, window, counts):
-        products.append(hlo.einsum("po,pk->ok", hlo.narrow(rows, 0, first, part.shape[0]), part))
-        first += part.extent[0]
-    total = sum(products[1:], products[0])
-    return hlo.move_axis(hlo.reshape(total, [shape[0], *window.kernel, shape[1]]), -1, 1)
-
-
-def _adjoint(weight: Value, groups: int) -> Value:
+def adjoint(weight: Value, groups: int) -> Value:
     """The weight that maps outputs back to inputs: channels swapped, kernel reversed."""
     out_channels, per_group, *kernel = weight.shape
     grouped = hlo.reshape(weight, [groups, out_channels // groups, per_group, *kernel])
@@ -131,47 +32,42 @@ def _adjoint(weight: Value, groups: int) -> Value:
     return hlo.reverse(swapped, range(2, weight.ndim))
 
 
+def adjoint_padding(window: Window) -> list[int]:
+    return [span - 1 - pad for span, pad in zip(window.spans, window.padding, strict=True)]
+
+
+def _is_exact() -> bool:
+    return settings().convolution_precision == "ieee"
+
+
+@hlo.overridable
+def convolve(x: Value, weight: Value, window: Window, groups: int, counts: Sequence[Dim]) -> Value:
+    margins, ones = window.margins(x.shape[1:-1], counts), [1] * len(counts)
+    pads = [(before, after if isinstance(after, int) else before) for before, after in margins]
+    geometry = window.stride, pads, ones, window.dilation
+    y = hlo.convolution(x, kernel_first(weight), *geometry, groups, exact=_is_exact())
+    return cropped(y, counts)
+
+
+@hlo.overridable
+def weight_gradient(x: Value, grad: Value, window: Window, groups: int) -> Value:
+    space = list(range(1, x.ndim - 1))
+    images = hlo.transpose(x, [x.ndim - 1, *space, 0])
+    filters = hlo.transpose(grad, [*space, 0, x.ndim - 1])
+    pads, ones = [(pad, pad) for pad in window.padding], [1] * len(space)
+    geometry = window.dilation, pads, ones, window.stride
+    y = hlo.convolution(images, filters, *geometry, batch_groups=groups, exact=_is_exact())
+    return hlo.move_axis(cropped(y, window.kernel), -1, 0)
+
+
+@hlo.overridable
 def input_gradient(
     grad: Value, weight: Value, window: Window, groups: int, lengths: Sequence[Dim]
 ) -> Value:
     """Also the forward pass of a transposed convolution."""
-    adjoint, ones = _adjoint(weight, groups), [1] * len(lengths)
-    reach = [span - 1 - pad for span, pad in zip(window.spans, window.padding, strict=True)]
-    if _is_ours(grad, adjoint.shape, groups) and all(isinstance(n, int) for n in lengths):
-        if list(window.stride) == ones:
-            return convolve(
-                grad, adjoint, Window(window.kernel, ones, reach, window.dilation), groups, lengths
-            )
-        if list(window.dilation) == ones and math.prod(window.stride) <= _MOST_PHASES:
-            return _by_phases(grad, adjoint, window, groups, reach, list(map(int, lengths)))
     # The far margin covers any remainder that the stride left; the excess is cut off.
     steps = map(max, window.stride, window.dilation)
-    pads = [(before, before + step - 1) for before, step in zip(reach, steps, strict=True)]
-    kernel = _kernel_first(adjoint)
-    y = hlo.convolution(grad, kernel, ones, pads, window.stride, window.dilation, groups)
-    return _cropped(y, lengths)
-
-
-def _by_phases(
-    grad: Value, adjoint: Value, window: Window, groups: int, reach: list[int], lengths: list[int]
-) -> Value:
-    """Positions that agree modulo the stride share a small kernel, so no zeros are multiplied."""
-    ones = [1] * len(lengths)
-    counts = [-(-length // step) for length, step in zip(lengths, window.stride, strict=True)]
-    phases = []
-    for phase in itertools.product(*map(range, window.stride)):
-        weight, before = adjoint, []
-        for axis, step in enumerate(window.stride):
-            margin, first = divmod(reach[axis] - phase[axis], step)
-            taps = len(range(first, window.kernel[axis], step))
-            weight = hlo.narrow(weight, axis + 2, first, taps, step)
-            before.append(margin)
-        if 0 in weight.extent:
-            phases.append(hlo.full([grad.shape[0], *counts, adjoint.shape[0]], 0, grad.dtype))
-        else:
-            phases.append(
-                convolve(
-                    grad, weight, Window(weight.extent[2:], ones, before, ones), groups, counts
-                )
-            )
-    return _cropped(interleave(phases, window.stride), lengths)
+    pads = [(pad, pad + step - 1) for pad, step in zip(adjoint_padding(window), steps, strict=True)]
+    geometry = [1] * len(lengths), pads, window.stride, window.dilation
+    kernel = kernel_first(adjoint(weight, groups))
+    return cropped(hlo.convolution(grad, kernel, *geometry, groups, exact=_is_exact()), lengths)

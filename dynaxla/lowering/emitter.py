@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from dynaxla import hlo
-from dynaxla.errors import Unsupported, require
+from dynaxla.errors import require
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Graph, Node, TensorType, Var, leaves, map_leaves
 from dynaxla.ir.sizes import Dim, Shape, Size
 from dynaxla.lowering import bool_bytes
 from dynaxla.lowering.promotion import HLO_TYPES, NUMBER_TYPES, cast
-from dynaxla.lowering.table import RULES, Op, Traced
+from dynaxla.lowering.table import Op, Traced, apply_rule, rules_for
 
 
 class Emitter:
@@ -54,9 +54,9 @@ class Emitter:
         return hlo.transpose(value, var.tensor.order)
 
     def emit(self, node: Node) -> None:
-        rule = RULES.get(node.op.name)
-        if rule is None:
-            raise Unsupported(f"{node.op.name} has no rule")
+        rules = rules_for(node.op.name, hlo.builder().target)
+        require(rules, f"{node.op.name} has no rule")
+        rule = rules[0]
         require(not rule.random or node.seed is not None, "it draws numbers inside a subgraph")
         self._wait(node)
         results = [self.traced(var) for var in node.results]
@@ -66,7 +66,7 @@ class Emitter:
             returned: Any = [hlo.full(r.shape, 0, r.dtype) for r in results if r]
         else:
             args, kwargs = map_leaves(self._argument, (node.args, node.kwargs))
-            returned = rule(op, args, kwargs)
+            returned = apply_rule(op, args, kwargs)
         values = list(leaves(returned)) if node.results else []
         for var, traced, value in zip(node.results, results, values, strict=True):
             self.values[var] = value if traced is None or value is None else _coerce(value, traced)

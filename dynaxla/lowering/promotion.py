@@ -8,6 +8,7 @@ import torch
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.ir.sizes import Size
+from dynaxla.lowering.context import settings
 
 HLO_TYPES = {
     torch.bool: hlo.pred,
@@ -85,9 +86,9 @@ def _rank_and_type(x: hlo.Operand) -> tuple[int, torch.dtype]:
     if isinstance(x, hlo.Value) and not x.weak:
         return (2 if x.ndim else 1), TORCH_TYPES[x.dtype]
     if isinstance(x, hlo.Value):
-        return 0, torch.get_default_dtype() if x.dtype.is_float else TORCH_TYPES[x.dtype]
+        return 0, settings().default_dtype if x.dtype.is_float else TORCH_TYPES[x.dtype]
     if isinstance(x, float | complex):
-        default = torch.get_default_dtype()
+        default = settings().default_dtype
         return 0, default if isinstance(x, float) else default.to_complex()
     return 0, torch.int64 if isinstance(x, Size) else NUMBER_TYPES[type(x)]
 

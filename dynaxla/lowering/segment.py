@@ -1,6 +1,6 @@
 """Lower a whole segment to StableHLO, or try one node to learn whether and how it can be."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from dynaxla import hlo
@@ -9,7 +9,9 @@ from dynaxla.ir import sizes
 from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering import all_rules  # noqa: F401
+from dynaxla.lowering.context import building
 from dynaxla.lowering.emitter import Emitter
+from dynaxla.settings import Settings
 
 _TRIAL_CAPACITY = 256
 
@@ -67,8 +69,14 @@ def _failed(node: Node, error: Exception) -> CompilationError:
     return CompilationError(f"dynaxla could not lower {node.describe()}\n{error!r}")
 
 
-def lower(segment: Segment, sizing: Sizing) -> Module:
-    with hlo.Builder(segment.device.partition(":")[0]).active() as builder:
+def lower(
+    segment: Segment,
+    sizing: Sizing,
+    target: str,
+    settings: Settings,
+    passes: Iterable[Callable[[hlo.Block], None]],
+) -> Module:
+    with building(target, settings) as builder:
         emitter = Emitter(padded_sizes(segment.symbols, sizing))
         node = segment.nodes[0]
         try:
@@ -85,13 +93,14 @@ def lower(segment: Segment, sizing: Sizing) -> Module:
         except Exception as error:
             raise _failed(node, error) from error
         builder.main.results = results if builder.failure is None else [*results, builder.failure]
-        if builder.platform == "cpu":
-            hlo.store_shared_values(builder.main)
-            hlo.finish_leaves_early(builder.main)
+        for hlo_pass in passes:
+            hlo_pass(builder.main)
         return Module(hlo.module_text(builder.main, segment.name), tuple(builder.checks))
 
 
-def try_lowering(node: Node, symbols: Mapping[str, SymbolInfo], device: str) -> frozenset[str]:
+def try_lowering(
+    node: Node, symbols: Mapping[str, SymbolInfo], target: str, settings: Settings
+) -> frozenset[str]:
     """Return the symbols that `node` needs exact, or raise `Unsupported`."""
     padded = node.shape_symbols()
     used = {name: symbols[name] for name in node.symbols()}
@@ -102,7 +111,7 @@ def try_lowering(node: Node, symbols: Mapping[str, SymbolInfo], device: str) -> 
             tuple((name, _trial_capacity(used[name])) for name in padded),
         )
         try:
-            with hlo.Builder(device.partition(":")[0]).active():
+            with building(target, settings):
                 emitter = Emitter(padded_sizes(used, sizing))
                 for var in node.reads():
                     emitter.add_input(var)

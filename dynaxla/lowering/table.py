@@ -4,7 +4,8 @@ A rule is ``rule(op, *arguments)``. It gets the schema's positional arguments wi
 filled in, and those keyword arguments that it names. Tensors arrive as `hlo.Value`; integers may
 be symbolic sizes, and a Python number that changes between calls is a scalar `hlo.Value`.
 Results are converted to the traced dtype afterwards, so a rule may return float32 for bfloat16.
-To decline a call, a rule uses `errors.require`.
+To decline a call, a rule uses `errors.require`. A target's own rule may instead return
+`NotImplemented`, before it has emitted a check, to leave the call to the portable rule.
 """
 
 import functools
@@ -15,7 +16,7 @@ from typing import Any, Literal, TypeVar
 
 from dynaxla import hlo
 from dynaxla.compat.operators import Operator, operator_of, overloads
-from dynaxla.errors import require
+from dynaxla.errors import Unsupported, require
 from dynaxla.ir import sizes
 from dynaxla.ir.sizes import Dim, Shape
 from dynaxla.lowering import numerics, promotion
@@ -67,7 +68,7 @@ class Op:
         assert result is not None
         if any(sizes.same(dim, 0) for dim in result.shape):
             return hlo.full(result.shape, 0, result.dtype)
-        return RULES[operator.name](Op(operator, [result], (), self.seed), args, kwargs)
+        return apply_rule(Op(operator, [result], (), self.seed), args, kwargs)
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class Rule:
     function: Callable[..., Any]
     keywords: frozenset[str]
     random: bool
+    fingerprint: str = ""
+    """For a rule from outside the package, a text that changes whenever its code does."""
 
     def __call__(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not op.operator.parameters:
@@ -92,26 +95,67 @@ class Rule:
         return self.function(op, *positional, **keywords)
 
 
+PORTABLE = "portable"
 RULES: dict[str, Rule] = {}
+"""The portable rules, by op."""
+TABLE: dict[str, dict[str, Rule]] = {PORTABLE: RULES}
+"""All rules, by target and op."""
 
 
-def _register(ops: Sequence[Any], function: Any, signature_of: Any, random: bool) -> None:
-    keywords = frozenset(inspect.getfullargspec(signature_of).kwonlyargs)
+def rules_for(name: str, target: str) -> list[Rule]:
+    """The target's own rule and the portable one, as far as they exist."""
+    tables = [TABLE.get(key, {}) for key in dict.fromkeys([target, PORTABLE])]
+    return [table[name] for table in tables if name in table]
+
+
+def ops_with_rules(target: str) -> set[str]:
+    return {*RULES, *TABLE.get(target, ())}
+
+
+def fingerprints() -> dict[tuple[str, str], str]:
+    """Those of the rules from outside the package, by op and target."""
+    return {
+        (name, target): found.fingerprint
+        for target, table in TABLE.items()
+        for name, found in table.items()
+        if found.fingerprint
+    }
+
+
+def apply_rule(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    for found in rules_for(op.operator.name, hlo.builder().target):
+        if (result := found(op, args, kwargs)) is not NotImplemented:
+            return result
+    raise Unsupported(f"{op.operator.name} has no rule for such operands")
+
+
+def _register(ops: Sequence[Any], new: Rule, target: str) -> None:
+    table = TABLE.setdefault(target, {})
     for overload in (overload for op in ops for overload in overloads(op)):
         name = overload if isinstance(overload, str) else operator_of(overload).name
-        if name in RULES:
-            raise ValueError(f"{name} has two rules")
-        RULES[name] = Rule(function, keywords, random)
+        if name in table:
+            raise ValueError(f"{name} has two {target} rules")
+        table[name] = new
 
 
-def rule(*ops: Any, random: bool = False) -> Callable[[Function], Function]:
+def _keywords(function: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.getfullargspec(function).kwonlyargs)
+
+
+def rule(
+    *ops: Any, random: bool = False, target: str = PORTABLE, fingerprint: str = ""
+) -> Callable[[Function], Function]:
     """Lower `ops`: overloads, names, or packets, which stand for their functional overloads.
 
-    A `random` rule finds a fresh int64 scalar in ``op.seed`` on each call.
+    A `random` rule finds a fresh int64 scalar in ``op.seed`` on each call. The cache key covers
+    this package's source; a rule from anywhere else must bring a `fingerprint`.
     """
 
     def register(function: Function) -> Function:
-        _register(ops, function, function, random)
+        module = getattr(function, "func", function).__module__
+        if not fingerprint and module.partition(".")[0] != "dynaxla":
+            raise ValueError(f"a rule from {module} needs a fingerprint for the cache key")
+        _register(ops, Rule(function, _keywords(function), random, fingerprint), target)
         return function
 
     return register
@@ -121,6 +165,7 @@ def pointwise(
     *ops: Any,
     computes_in: Literal["result", "operands", "bool"] = "result",
     floats_only: bool = False,
+    target: str = PORTABLE,
 ) -> Callable[[Function], Function]:
     """Lower `ops` with a function of the arguments alone, all tensors and Scalars in one dtype.
 
@@ -142,9 +187,11 @@ def pointwise(
                 given |= {k: promotion.cast(v, dtype) for k, v in operands.items()}
             positional = list(given.values())[: len(args)]
             result = function(*positional, **{name: given[name] for name in kwargs})
+            if result is NotImplemented:
+                return result
             return hlo.broadcast_to(numerics.opaque(result), op.shape)
 
-        _register(ops, promoted, function, random=False)
+        _register(ops, Rule(promoted, _keywords(function), random=False), target)
         return function
 
     return register

@@ -7,10 +7,10 @@ strides, offset and aliasing.
 import dataclasses
 from collections import Counter
 
+from dynaxla import targets
 from dynaxla.ir.analysis import Analysis, is_xla_view
 from dynaxla.ir.plan import Node, Place, Plan, Segment, TensorType, Var
 from dynaxla.options import Options
-from dynaxla.passes.placement import device_of
 from dynaxla.passes.schedule import phases
 
 
@@ -73,7 +73,9 @@ class _Partition:
         ordered = sorted(nodes, key=self.position.__getitem__)
         made = {var for node in ordered for var in node.results}
         inputs = dict.fromkeys(v for node in ordered for v in node.reads() if v not in made)
-        return Segment(name, device_of(self.segments[phase][0]), list(inputs), ordered, outputs)
+        first = self.segments[phase][0]
+        device, target = targets.device_of(first), targets.for_node(self.plan, first)
+        return Segment(name, device, target.name, list(inputs), ordered, outputs)
 
     def host_views(self, variables: list[Var]) -> list[Node]:
         """The views still to be made in ATen before these variables can be read there."""

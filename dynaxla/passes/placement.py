@@ -1,17 +1,11 @@
 """Decide where each node runs: in XLA if its rule accepts it, otherwise in ATen, with a reason."""
 
-from dynaxla.errors import DynaxlaError, FallbackError, Unsupported
+from dynaxla import targets
+from dynaxla.errors import FallbackError, Unsupported
 from dynaxla.ir.analysis import Analysis
 from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var
-from dynaxla.lowering.segment import try_lowering
-from dynaxla.lowering.table import RULES
+from dynaxla.lowering.table import rules_for
 from dynaxla.options import Options
-
-
-def device_of(node: Node) -> str:
-    """Where the node computes. CPU scalars may accompany tensors of any device."""
-    types = [v.type for v in (*node.results, *node.reads()) if isinstance(v.type, TensorType)]
-    return next((t.device for t in types if t.device != "cpu"), "cpu")
 
 
 def _is_host_step(node: Node) -> bool:
@@ -36,10 +30,6 @@ class _Placer:
         )
 
     def decide(self, node: Node) -> tuple[Place, str]:
-        if (device := device_of(node)).partition(":")[0] not in ("cpu", "cuda", "meta"):
-            raise DynaxlaError(
-                f"dynaxla runs on cpu and cuda, but {node.describe()} has tensors on {device}"
-            )
         if node.traits.collective:
             return Place.REQUESTED, "collectives run in torch"
         if _is_host_step(node):
@@ -66,16 +56,14 @@ class _Placer:
         return reaches_storage or self.analysis.is_mutated(base)
 
     def _try(self, node: Node) -> frozenset[str]:
-        device = device_of(node)
-        if node.op.name not in RULES:
+        target = targets.for_node(self.plan, node)
+        if not rules_for(node.op.name, target.name):
             raise Unsupported("it has no rule")
-        if device == "meta":
-            raise Unsupported(f"its tensors are on {device}")
         if node.results and not any(isinstance(v.type, TensorType) for v in node.results):
             raise Unsupported("its result is not a strided tensor of known size")
         if not (node.shape_symbols() | node.stride_symbols()) <= self.known_symbols:
             raise Unsupported("the size of its result depends on data")
-        return try_lowering(node, self.plan.symbols, device)
+        return target.try_lowering(node, self.plan.symbols, self.plan.settings)
 
 
 def place(plan: Plan, options: Options) -> None:

@@ -4,15 +4,15 @@ import dataclasses
 
 import torch
 
+from dynaxla import targets
 from dynaxla.compat.operators import operator_of
 from dynaxla.errors import Unsupported
 from dynaxla.ir import traits
 from dynaxla.ir.plan import Node, Place, Plan, Var
 from dynaxla.ir.rewriter import Rewriter
-from dynaxla.lowering.segment import try_lowering
 from dynaxla.lowering.table import RULES
 from dynaxla.options import Options
-from dynaxla.passes.placement import device_of
+from dynaxla.targets import device_of
 
 
 @traits.declare(random=True)
@@ -22,9 +22,7 @@ def next_seed(device: str, generator: torch.Generator | None = None) -> int:
 
 @traits.declare(random=True)
 def save_state_and_next_seed(device: str) -> tuple[torch.Tensor, int]:
-    if device == "cpu":
-        return torch.get_rng_state(), next_seed(device)
-    return torch.get_device_module(device).get_rng_state(device), next_seed(device)
+    return targets.NATIVE[torch.device(device).type].rng_state(device), next_seed(device)
 
 
 @traits.declare(random=True)
@@ -65,7 +63,7 @@ def insert(plan: Plan, options: Options) -> None:
             if pair is None:
                 continue
             try:
-                try_lowering(pair[1], plan.symbols, device_of(pair[1]))
+                targets.for_node(plan, pair[1]).try_lowering(pair[1], plan.symbols, plan.settings)
             except Unsupported as declined:
                 node.place, node.reason = Place.FALLBACK, str(declined)
                 continue

@@ -6,7 +6,7 @@ as they can, so an assert on a size has run before any segment uses that size.
 """
 
 from dynaxla.ir.plan import Node, Place, Plan, Var
-from dynaxla.passes.placement import device_of
+from dynaxla.targets import device_of
 
 
 def _keeps_its_order(node: Node) -> bool:

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
 from dynaxla import events
 from dynaxla.compat.operators import Operator
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Graph, Node, Place, SymbolInfo, Var, leaves
 from dynaxla.ir.sizes import Size
+from dynaxla.runtime.seeded import with_own_generator
 
 Slots = list[Any]
 Step = Callable[[Slots], None]
@@ -69,6 +68,9 @@ def step_for(node: Node, symbols: Symbols) -> Step:
     function, name = node.op.function, node.op.name
     read_args = reader(list(node.args), symbols)
     read_kwargs = [(key, reader(value, symbols)) for key, value in node.kwargs.items()]
+    if node.seed is not None:
+        function = with_own_generator(node.op)
+        read_kwargs.append(("seed", reader(node.seed, symbols)))
     results = [var.index for var in node.results]
     counted = node.place in (Place.FALLBACK, Place.REQUESTED)
 
@@ -88,13 +90,4 @@ def step_for(node: Node, symbols: Symbols) -> Step:
         elif results:
             slots[results[0]] = returned
 
-    if node.seed is None:
-        return step
-    seed = node.seed.index
-
-    def seeded_step(slots: Slots) -> None:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(slots[seed])
-            step(slots)
-
-    return seeded_step
+    return step

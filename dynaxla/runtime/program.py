@@ -1,19 +1,22 @@
 """Run a Plan, step by step."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from dynaxla import events
+from dynaxla import targets
 from dynaxla.compat.forward_ad import has_tangents
 from dynaxla.compat.observers import profiler_is_on
+from dynaxla.compat.tensors import address_of
 from dynaxla.compiler.records import GraphRecord, PlanRecord
-from dynaxla.diagnostics.verify import Verifier
-from dynaxla.ir.plan import Node, Place, Plan, Segment
-from dynaxla.runtime import aten, forks, weights
+from dynaxla.compiler.service import Observer, SegmentCompiler
+from dynaxla.ir.plan import Node, Plan, Segment
+from dynaxla.runtime import aten, weights
 from dynaxla.runtime.aten import Slots, Step
 from dynaxla.runtime.segment import SegmentRunner
+from dynaxla.targets import forks
 
 
 def _last_uses(plan: Plan) -> list[list[int]]:
@@ -36,22 +39,20 @@ def _last_uses(plan: Plan) -> list[list[int]]:
 def _run_watched(runner: SegmentRunner, step: Step, slots: Slots) -> None:
     """Run a segment under the profiler, or in a forked child."""
     with torch.profiler.record_function(f"dynaxla::{runner.segment.name}"):
-        if not forks.xla_is_lost:
-            step(slots)
-            return
-        slots_with_temporaries = list(slots)
-        runner.run_in_aten(slots_with_temporaries)
-    for var in runner.segment.outputs:
-        slots[var.index] = slots_with_temporaries[var.index]
-    for node in runner.segment.nodes:
-        if node.place is Place.XLA:
-            events.count_op("fallback_ops", node.op.name)
+        (runner.run_in_aten if forks.xla_is_lost else step)(slots)
 
 
 class Program:
     """The callable that AOTAutograd gets for a graph."""
 
-    def __init__(self, plan: Plan, graph: GraphRecord) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        graph: GraphRecord,
+        observer: Observer,
+        wrap: Callable[[SegmentRunner], Step],
+    ) -> None:
+        """`wrap` gives the step for a segment: its runner, or something around that."""
         self.plan = plan
         self.record = PlanRecord(plan.name, [], [s for s in plan.steps if isinstance(s, Node)])
         graph.plans[plan.name] = self.record
@@ -60,9 +61,10 @@ class Program:
         for planned, freed in zip(plan.steps, _last_uses(plan), strict=True):
             step: Step
             if isinstance(planned, Segment):
-                runner = SegmentRunner(planned, graph)
-                self.record.segments.append(runner.record)
-                step = Verifier(runner) if graph.options.verify else runner
+                compiler = SegmentCompiler(planned, graph.options, observer)
+                self.record.segments.append(compiler.record)
+                runner = SegmentRunner(compiler, plan.settings, plan.parameters)
+                step = wrap(runner)
                 watched: Step = functools.partial(_run_watched, runner, step)
             else:
                 step = watched = aten.step_for(planned, plan.symbols)
@@ -73,7 +75,9 @@ class Program:
         for var, value in plan.constants.items():
             self.other_slots[var.index - len(plan.graph.inputs)] = value
         self.read_outputs = aten.reader(list(plan.graph.outputs), plan.symbols)
-        self.parameters = [var.index for var in plan.parameters]
+        self.alignment = max((targets.named(s.target).alignment for s in plan.segments), default=0)
+        on_host = [var.index for var in plan.parameters if var.tensor.device == targets.HOST]
+        self.parameters = on_host if self.alignment else []
         self.probe_address = 0
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
@@ -89,7 +93,7 @@ class Program:
             )
         if forks.xla_is_lost and self.record.segments:
             return self._run_forked(slots)
-        if self.parameters and slots[self.parameters[-1]].data_ptr() != self.probe_address:
+        if self.parameters and self._probe(slots) != self.probe_address:
             self._realign(slots)
         for step, freed in self.watched_steps if profiler_is_on() else self.steps:
             step(slots)
@@ -103,7 +107,13 @@ class Program:
                 step(slots)
         return self.read_outputs(slots)
 
+    def _probe(self, slots: Slots) -> int:
+        try:
+            return address_of(slots[self.parameters[-1]])
+        except RuntimeError:
+            return 0
+
     def _realign(self, slots: list[Any]) -> None:
         """Runs on the first call, and again when the weights are another model's or reloaded."""
-        weights.realign([slots[index] for index in self.parameters])
-        self.probe_address = slots[self.parameters[-1]].data_ptr()
+        weights.realign([slots[index] for index in self.parameters], self.alignment)
+        self.probe_address = self._probe(slots)

@@ -1,90 +1,124 @@
 """Tensors into XLA and out again, by DLPack.
 
 XLA checks only the byte size of an argument, so it is always given a dense buffer with the axes
-in the order that the executable expects. No import of a tensor outlives its call: the memory behind
-it can be moved or freed at any time in between.
+in the order that the executable expects. No buffer made from a tensor outlives its call: the memory
+behind it can be moved or freed at any time in between.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from dynaxla import hlo
 from dynaxla.compat import xla
-from dynaxla.compat.tensors import from_dlpack, to_dlpack
+from dynaxla.compat.tensors import from_dlpack, has_memory, is_freed, is_lazy_zero
 from dynaxla.ir import sizes
 from dynaxla.ir.layout import dense_strides
 from dynaxla.ir.plan import TensorType
 from dynaxla.ir.sizes import Dim
-from dynaxla.runtime import cuda
+from dynaxla.targets import Target
 
-Importer = Callable[[Any], xla.Buffer]
-Exporter = Callable[[xla.Buffer], torch.Tensor]
+ToXla = Callable[[Any], xla.Buffer]
+FromXla = Callable[[xla.Buffer], torch.Tensor]
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 allocate_padded: Callable[..., torch.Tensor] = torch.empty
 """Padding is left as it is found. Tests put NaN and wild indices there."""
 
 
-def to_buffer(tensor: torch.Tensor, device: xla.Device) -> xla.Buffer:
-    if device.platform != "cpu":
-        tensor = cuda.importable(tensor, device)
-    return xla.buffer_from_dlpack(to_dlpack(tensor), device, None)
+class NoMemory(Exception):
+    """The tensor's values are not in plain memory, so only ATen can read them."""
+
+
+class Link(NamedTuple):
+    """The way from torch's memory to one of XLA's devices."""
+
+    target: Target
+    xla_device: xla.Device
+
+    def to_buffer(self, tensor: torch.Tensor) -> xla.Buffer:
+        return self.target.to_buffer(tensor, self.xla_device)
+
+
+class BufferSpec(NamedTuple):
+    """A tensor of known sizes, and the buffer that stands for it."""
+
+    dtype: torch.dtype
+    device: str
+    shape: tuple[int, ...]
+    extent: tuple[int, ...]
+    """The shape with its padding."""
+    order: tuple[int, ...]
+    strides: tuple[int, ...] | None = None
+    """The tensor's; None if it is dense, in `order`."""
+    offset: int = 0
+
+    @staticmethod
+    def of(type_: TensorType, values: Mapping[str, int], padded: Mapping[str, Dim]) -> "BufferSpec":
+        """`values` has each symbol's true value, `padded` the size that the executable has."""
+
+        def known(dims: Sequence[Dim]) -> tuple[int, ...]:
+            return tuple(sizes.substitute(dim, values) for dim in dims)
+
+        extent = tuple(hlo.capacity(sizes.substitute(dim, padded)) for dim in type_.shape)
+        placed = BufferSpec(type_.dtype, type_.device, known(type_.shape), extent, type_.order)
+        if type_.strides is None or not sizes.symbols_of(*type_.strides, type_.offset) <= {*values}:
+            return placed
+        return placed._replace(strides=known(type_.strides), offset=known([type_.offset])[0])
 
 
 def to_tensor(buffer: xla.Buffer) -> torch.Tensor:
     return from_dlpack(xla.buffer_to_dlpack(buffer))
 
 
-def number_importer(dtype: torch.dtype, name: str, device: xla.Device) -> Importer:
-    return lambda number: to_buffer(torch.tensor(number, dtype=dtype, device=name), device)
+def numbers_to_xla(dtype: torch.dtype, device: str, link: Link) -> ToXla:
+    """For one Python number, or a list of them."""
+    return lambda numbers: link.to_buffer(torch.tensor(numbers, dtype=dtype, device=device))
 
 
-def _shape_and_extent(
-    type_: TensorType, values: Mapping[str, int], padded: Mapping[str, Dim]
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    shape = tuple(sizes.substitute(dim, values) for dim in type_.shape)
-    return shape, tuple(hlo.capacity(sizes.substitute(dim, padded)) for dim in type_.shape)
+def _with_memory(tensor: torch.Tensor) -> torch.Tensor:
+    if has_memory(tensor):
+        return tensor
+    if is_lazy_zero(tensor) or (not tensor.numel() and type(tensor) in _PLAIN):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    if is_freed(tensor):
+        raise RuntimeError(f"the storage of an input of shape {list(tensor.shape)} has been freed")
+    raise NoMemory
 
 
-def importer(
-    type_: TensorType, values: Mapping[str, int], padded: Mapping[str, Dim], device: xla.Device
-) -> Importer:
-    """`values` has each symbol's true value, `padded` the size that the executable has for it."""
-    shape, extent = _shape_and_extent(type_, values, padded)
-    order, dtype = type_.order, type_.dtype
+def to_xla(spec: BufferSpec, link: Link) -> ToXla:
+    dtype, device, shape, extent, order, _, _ = spec
     stored_extent, strides = [extent[axis] for axis in order], dense_strides(extent, order)
-    import_dlpack = xla.buffer_from_dlpack
+    to_buffer, xla_device = link.target.to_buffer, link.xla_device
 
     def pad(tensor: torch.Tensor) -> xla.Buffer:
-        stored = allocate_padded(stored_extent, dtype=dtype, device=type_.device)
-        stored.as_strided(shape, strides).copy_(tensor)
-        return to_buffer(stored, device)
+        stored = allocate_padded(stored_extent, dtype=dtype, device=device)
+        stored.as_strided(shape, strides).copy_(_with_memory(tensor))
+        return to_buffer(stored, xla_device)
 
     def permute(tensor: torch.Tensor) -> xla.Buffer:
-        # Dynamo traces a draw of Python's `random` as float32, and passes it as float64.
-        plain = tensor.to(dtype).resolve_conj().resolve_neg()
-        return to_buffer(plain.permute(order).contiguous(), device)
+        # Dynamo traces a number from Python's `random` as float32, and passes it as float64.
+        plain = _with_memory(tensor).to(dtype).resolve_conj().resolve_neg()
+        return to_buffer(plain.permute(order).contiguous(), xla_device)
 
     def share(tensor: torch.Tensor) -> xla.Buffer:
-        if tensor.dtype is dtype and tensor.is_contiguous() and not tensor.is_neg():
-            return import_dlpack(to_dlpack(tensor), device, None)
+        is_plain = tensor.dtype is dtype and has_memory(tensor) and not tensor.is_neg()
+        if is_plain and tensor.is_contiguous():
+            return to_buffer(tensor, xla_device)
         return permute(tensor)
 
     if shape != extent:
         return pad
-    as_it_is = list(order) == sorted(order) and not dtype.is_complex and device.platform == "cpu"
-    return share if as_it_is else permute
+    return share if list(order) == sorted(order) and not dtype.is_complex else permute
 
 
-def exporter(type_: TensorType, values: Mapping[str, int], padded: Mapping[str, Dim]) -> Exporter:
+def from_xla(spec: BufferSpec) -> FromXla:
     """The tensor gets its true sizes and its traced strides, and is never a view."""
-    shape, extent = _shape_and_extent(type_, values, padded)
-    stored_strides = dense_strides(extent, type_.order)
-    strides = dense_strides(shape, type_.order)
-    if type_.strides is not None:
-        strides = tuple(sizes.substitute(stride, values) for stride in type_.strides)
-    offset = sizes.substitute(type_.offset, values)
+    shape, extent, offset = spec.shape, spec.extent, spec.offset
+    stored_strides = dense_strides(extent, spec.order)
+    strides = dense_strides(shape, spec.order) if spec.strides is None else spec.strides
 
     def restride(buffer: xla.Buffer) -> torch.Tensor:
         return to_tensor(buffer).as_strided_(shape, strides)
@@ -106,5 +140,5 @@ def exporter(type_: TensorType, values: Mapping[str, int], padded: Mapping[str, 
     agree = all(n == 1 or a == b for n, a, b in zip(shape, strides, stored_strides, strict=True))
     if shape != extent or offset or not agree or 0 in shape:
         return copy
-    in_order = list(type_.order) == sorted(type_.order)
+    in_order = list(spec.order) == sorted(spec.order)
     return to_tensor if in_order and strides == stored_strides and 1 not in shape else restride

@@ -1,7 +1,8 @@
 """Realign parameters once, so that XLA need not copy them on every call.
 
-XLA copies any buffer that is not aligned to 64 bytes, and weights mapped from a safetensors file
-rarely are. The memory is swapped under the storage, so ties and views follow it.
+XLA copies any buffer that is not aligned, and weights mapped from a safetensors file rarely are.
+The memory is swapped under the storage, so ties and views follow it. Memory stays where it is if
+anything else may hold its address, because writes from there must still be seen.
 """
 
 import functools
@@ -11,9 +12,8 @@ from pathlib import Path
 
 import torch
 
-from dynaxla.compat.tensors import can_replace_memory, replace_memory
-
-ALIGNMENT = 64
+from dynaxla.compat.holders import Holders
+from dynaxla.compat.tensors import address_of, can_replace_memory, has_memory, replace_memory
 
 _lock = threading.Lock()
 
@@ -28,28 +28,28 @@ def _private_file_mappings() -> list[tuple[int, int]]:
     return [(int(start, 16), int(end, 16)) for start, end in spans]
 
 
-def realign(tensors: Iterable[torch.Tensor]) -> None:
-    """Move what can be moved without anyone noticing.
-
-    That is memory that torch owns, or a private mapping of a file. Memory shared with NumPy or
-    another process stays where it is, because writes from there must still be seen.
-    """
-    mappings = functools.cache(_private_file_mappings)
-    # A second mover could free the memory that the first one's call is already reading.
+def realign(tensors: Iterable[torch.Tensor], alignment: int) -> None:
+    mappings, holders = functools.cache(_private_file_mappings), Holders()
     with _lock:
         for tensor in tensors:
-            if tensor.data_ptr() % ALIGNMENT and tensor.is_cpu and can_replace_memory(tensor):
-                _move(tensor, mappings)
+            if has_memory(tensor) and address_of(tensor) % alignment and can_replace_memory(tensor):
+                _move(tensor, alignment, mappings, holders)
 
 
-def _move(tensor: torch.Tensor, mappings: Callable[[], list[tuple[int, int]]]) -> None:
-    storage = tensor.untyped_storage()
-    start, size = storage.data_ptr(), storage.nbytes()
-    shift = (start - tensor.data_ptr()) % ALIGNMENT
+def _move(
+    tensor: torch.Tensor,
+    alignment: int,
+    mappings: Callable[[], list[tuple[int, int]]],
+    holders: Holders,
+) -> None:
+    storage, offset = tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize
+    start, size, shift = address_of(tensor) - offset, storage.nbytes(), -offset % alignment
     # Aligning one of several tensors in a flat buffer would only misalign another.
     if storage.is_shared() or (shift and 2 * tensor.nbytes <= size):
         return
-    if storage.resizable() or any(low <= start < high for low, high in mappings()):
+    # Other memory is borrowed, from NumPy for one.
+    is_ours = storage.resizable() or any(low <= start < high for low, high in mappings())
+    if is_ours and holders.are_all_tensors(tensor):
         fresh = torch.UntypedStorage(size + shift)
         fresh = fresh[shift:] if shift else fresh
         fresh.copy_(storage)

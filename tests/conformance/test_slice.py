@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dynaxla import hlo
-from dynaxla.lowering.decompositions import decompositions
+from dynaxla.frontend.decompositions import decompositions
 from dynaxla.lowering.rules.reductions import trace
 from dynaxla.lowering.table import RULES, Rule
 from tests.conformance.compare import Mismatch, compare

@@ -1,6 +1,7 @@
 """What can be checked of the CUDA path, and of other devices, on any machine."""
 
 import importlib.util
+import re
 
 import pytest
 import torch
@@ -9,20 +10,21 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import dynaxla
-from dynaxla.compat import xla
+from dynaxla import targets
+from dynaxla.compat import stablehlo, xla
 from dynaxla.frontend.importer import import_graph
 from dynaxla.ir.plan import Sizing
-from dynaxla.lowering.segment import lower
 from dynaxla.options import Options
 from dynaxla.passes import pipeline
-from dynaxla.runtime import client, cuda, transfer
-from dynaxla.runtime.flags import compile_flags
+from dynaxla.runtime import transfer
+from dynaxla.settings import Settings
+from dynaxla.targets import cuda
 
 
-def plan_on(device, fn, *shapes):
+def plan_on(device, fn, *shapes, dtype=torch.float32):
     """Trace on the CPU, and relabel: even fake CUDA tensors want a driver for some ops."""
     with FakeTensorMode():
-        module = make_fx(fn)(*(torch.empty(shape) for shape in shapes))
+        module = make_fx(fn)(*(torch.empty(shape, dtype=dtype) for shape in shapes))
     for node in module.graph.nodes:
         if isinstance(value := node.meta.get("val"), torch.Tensor):
             value.fake_device = torch.device(device)
@@ -36,18 +38,43 @@ def layer(x, kernel, weight):
 SHAPES = [(2, 4, 5, 5), (4, 1, 3, 3), (36, 3)]
 
 
-def test_a_cuda_graph_is_one_segment_whose_program_is_right():
-    [segment] = plan_on("cuda:1", layer, *SHAPES).segments
-    assert segment.device == "cuda:1"
-    text = lower(segment, Sizing()).text
-    assert "stablehlo.convolution" in text, "the CPU's rewrite of depthwise convolution stays there"
+def cuda_text(fn, *shapes, dtype=torch.float32):
+    [segment] = plan_on("cuda:1", fn, *shapes, dtype=dtype).segments
+    assert (segment.device, segment.target) == ("cuda:1", "cuda")
+    target = targets.named("cuda")
+    return target.lower(segment, Sizing(), target.settings(Settings(), target.unguarded())).text
 
-    device, inputs = client.device_for("cpu", 1), [torch.randn(shape) for shape in SHAPES]
-    for allowed in (False, True):
-        executable = xla.compile_module(device, text, {xla.ALLOW_TF32: allowed})
-        assert ("highest" in executable.hlo_modules()[0].to_string()) != allowed
-        [result] = executable.execute([transfer.to_buffer(x, device) for x in inputs])
-        torch.testing.assert_close(transfer.to_tensor(result), layer(*inputs))
+
+def bundle_text(fn, *shapes, dtype=torch.float32):
+    bundle = dynaxla.export(fn, tuple(torch.ones(shape, dtype=dtype) for shape in shapes))
+    [program] = bundle._programs.values()
+    return stablehlo.from_portable(program)
+
+
+def test_a_cuda_graph_is_one_segment_whose_program_is_right():
+    cpu, inputs = targets.named("cpu"), [torch.randn(shape) for shape in SHAPES]
+    device = cpu.xla_device("cpu", 1)
+    executable = xla.compile_module(device, cuda_text(layer, *SHAPES), {})
+    [result] = executable.execute([cpu.to_buffer(x, device) for x in inputs])
+    torch.testing.assert_close(transfer.to_tensor(result), layer(*inputs))
+
+
+@pytest.mark.parametrize("text_of", [cuda_text, bundle_text])
+def test_the_cpus_forms_stay_on_the_cpu(text_of):
+    text = text_of(lambda x, w: F.conv2d(x, w, padding=1), (2, 32, 8, 8), (32, 32, 3, 3))
+    assert "stablehlo.convolution" in text
+    assert not re.search("gather|dot_general|optimization_barrier", text)
+
+    def attention(x):
+        return F.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    text = text_of(attention, (2, 8, 2048, 16))
+    assert text.count("dot_general") == 2 and "stablehlo.while" not in text
+
+    text = text_of(lambda a, b: a @ b, (4, 8), (8, 16), dtype=torch.bfloat16)
+    assert re.search(
+        r"dot_general.*\(tensor<4x8xbf16>, tensor<8x16xbf16>\) -> .?tensor<4x16xf32>", text
+    )
 
 
 @pytest.fixture
@@ -63,10 +90,11 @@ def precisions():
 @pytest.mark.parametrize("convolution", ["ieee", "tf32"])
 def test_tf32_only_when_torch_allows_it(precisions, matmul, convolution):
     precisions[0].fp32_precision, precisions[1].fp32_precision = matmul, convolution
-    flags = compile_flags("cuda:0")
-    assert flags[xla.ALLOW_TF32] == (matmul == convolution == "tf32")
-    assert [name for name in flags if "cpu" in name] == []
-    assert xla.ALLOW_TF32 not in compile_flags("cpu")
+    lines = cuda_text(layer, *SHAPES).splitlines()
+    for op, precision in (("dot_general", matmul), ("convolution", convolution)):
+        [line] = [line for line in lines if f'"stablehlo.{op}"' in line]
+        assert ("HIGHEST" in line) == (precision == "ieee")
+    assert [name for name in targets.named("cuda").flags(Settings()) if "cpu" in name] == []
 
 
 @pytest.mark.parametrize("device", ["mps:0", "xpu:0"])
@@ -78,10 +106,10 @@ def test_other_devices_are_refused_by_name(device):
 def test_a_missing_plugin_says_what_to_install(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(dynaxla.DynaxlaError, match=r"pip install 'jax\[cuda1\d\]'"):
-        cuda.device_for.__wrapped__(0)
+        cuda._device.__wrapped__(0)
 
 
 def test_rocm_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(dynaxla.DynaxlaError, match="ROCm"):
-        cuda.device_for.__wrapped__(0)
+        cuda._device.__wrapped__(0)

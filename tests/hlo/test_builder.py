@@ -6,31 +6,34 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dynaxla import hlo
+from dynaxla import hlo, targets
 from dynaxla.compat import xla
 from dynaxla.hlo import axes
 from dynaxla.ir import sizes
-from dynaxla.runtime import client, flags, transfer
+from dynaxla.runtime import transfer
+from dynaxla.settings import Settings
 
+target = targets.named("cpu")
 ROWS, COLUMNS = sizes.symbol("rows", 0, 4), sizes.symbol("columns", 0, 5)
 
 
 def run(function, x, shape=None):
     """Apply `function` to `x`, which is padded with NaN up to the capacities of `shape`."""
-    device = client.device_for("cpu", torch.get_num_threads())
+    device = target.xla_device("cpu", torch.get_num_threads())
     shape = shape or x.shape
     true = {repr(d): n for d, n in zip(shape, x.shape, strict=True) if isinstance(d, sizes.Size)}
-    with hlo.Builder().active() as builder:
+    with hlo.Builder(target.name).active() as builder:
         builder.symbols = {name: hlo.constant(n, hlo.i64) for name, n in true.items()}
         argument = builder.main.add_argument(shape, hlo.f32)
         result = function(argument)
         builder.main.results = [hlo.compact(result, range(result.ndim))]
-        hlo.store_shared_values(builder.main)
+        for hlo_pass in target.hlo_passes:
+            hlo_pass(builder.main)
         text = hlo.module_text(builder.main, "test")
     widths = [(0, capacity - n) for capacity, n in zip(argument.extent, x.shape, strict=True)]
     padded = torch.tensor(np.pad(x, widths, constant_values=np.nan), dtype=torch.float32)
-    executable = xla.compile_module(device, text, flags.compile_flags("cpu"))
-    got = transfer.to_tensor(executable.execute([transfer.to_buffer(padded, device)])[0]).numpy()
+    executable = xla.compile_module(device, text, target.flags(Settings()))
+    got = transfer.to_tensor(executable.execute([target.to_buffer(padded, device)])[0]).numpy()
     return got[tuple(slice(sizes.substitute(dim, true)) for dim in result.shape)]
 
 
@@ -91,7 +94,7 @@ def test_long_sums_do_not_drift(shape):
 
 
 def test_dead_ops_are_left_out_and_common_subexpressions_merged():
-    with hlo.Builder().active() as builder:
+    with hlo.Builder(target.name).active() as builder:
         x = builder.main.add_argument([2], hlo.f32)
         hlo.log(x)
         builder.main.results = [hlo.exp(x) + hlo.exp(x)]
@@ -100,5 +103,5 @@ def test_dead_ops_are_left_out_and_common_subexpressions_merged():
 
 
 def test_operands_of_different_types_are_refused():
-    with hlo.Builder().active(), pytest.raises(TypeError, match="differ in type"):
+    with hlo.Builder(target.name).active(), pytest.raises(TypeError, match="differ in type"):
         hlo.constant(1, hlo.f32) + hlo.constant(1, hlo.i64)

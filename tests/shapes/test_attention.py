@@ -9,8 +9,8 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("dynaxla.lowering.rules.attention._SCORES_PER_BLOCK", 1)
-    monkeypatch.setattr("dynaxla.lowering.rules.attention._FEWEST_QUERIES", 2)
+    monkeypatch.setattr("dynaxla.targets.cpu.rules.attention._SCORES_PER_BLOCK", 1)
+    monkeypatch.setattr("dynaxla.targets.cpu.rules.attention._FEWEST_QUERIES", 2)
 
 
 def inputs(queries, keys, key_heads=2):

@@ -31,9 +31,9 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_form(form, monkeypatch):
-    monkeypatch.setattr("dynaxla.lowering.convolving._PATCH_BYTES_AT_ONCE", 4096)
+    monkeypatch.setattr("dynaxla.targets.cpu.rules.convolution._PATCH_BYTES_AT_ONCE", 4096)
     monkeypatch.setattr(
-        "dynaxla.lowering.convolving._SHORTEST_RUN", 0 if form != "few channels" else 32
+        "dynaxla.targets.cpu.rules.convolution._SHORTEST_RUN", 0 if form != "few channels" else 32
     )
     convolve, shape, arguments = FORMS[form]
     args = torch.randn(2, 4, 9, 8), torch.randn(shape)

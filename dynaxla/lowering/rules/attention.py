@@ -1,8 +1,7 @@
 """Scaled dot-product attention, as one unit, forward and backward.
 
-Batch entries, heads and queries are taken in blocks, so that the whole score matrix never exists,
-and under a causal mask a block skips the keys that come after it. Below the two rules, whatever has
-a row for each query is ``[batch, key heads, queries' heads for each, queries, ...]``.
+Below the two rules, whatever has a row for each query is
+``[batch, key heads, queries' heads for each, queries, ...]``.
 """
 
 import math
@@ -18,10 +17,7 @@ from dynaxla.lowering.numerics import below_maximum
 from dynaxla.lowering.rules.matmul import contract
 from dynaxla.lowering.table import Op, rule
 
-_QUERIES = 3
-_SCORES_PER_BLOCK = 2**20
-_FEWEST_QUERIES = 128
-_CAUSAL_STAGES = 4
+QUERIES = 3
 
 Step = Callable[[Callable[[Value], Value], Value, Value, Value], Sequence[Value]]
 """Takes what cuts a block's rows out of a value, the block's scores, its keys and its values."""
@@ -30,12 +26,12 @@ Step = Callable[[Callable[[Value], Value], Value, Value, Value], Sequence[Value]
 def _grouped(x: Value, heads: sizes.Dim) -> Value:
     """Split the heads. Padded queries become ordinary rows of zeros, which add no gradient."""
     x = hlo.reshape(x, [x.shape[0], heads, x.shape[1] // heads, *x.shape[2:]])
-    x = hlo.mask(hlo.compact(x, [_QUERIES]), [_QUERIES], 0)
-    return x.labelled(hlo.replaced(x.shape, _QUERIES, x.extent[_QUERIES]))
+    x = hlo.mask(hlo.compact(x, [QUERIES]), [QUERIES], 0)
+    return x.labelled(hlo.replaced(x.shape, QUERIES, x.extent[QUERIES]))
 
 
 def _ungrouped(x: Value, shape: Sequence[sizes.Dim]) -> Value:
-    return hlo.reshape(hlo.narrow(x, _QUERIES, 0, shape[2]), shape)
+    return hlo.reshape(hlo.narrow(x, QUERIES, 0, shape[2]), shape)
 
 
 def _grouped_mask(mask: Value, query: Value, key: Value) -> Value:
@@ -46,36 +42,12 @@ def _grouped_mask(mask: Value, query: Value, key: Value) -> Value:
     return _grouped(mask, 1 if sizes.same(shape[1], 1) else key.shape[1])
 
 
-def _cut(x: Value, axis: int, start: int | Value, length: int) -> Value:
+def cut(x: Value, axis: int, start: int | Value, length: int) -> Value:
     return x if sizes.same(x.shape[axis], 1) else hlo.narrow(x, axis, start, length)
 
 
-def _in_loop(
-    compute: Callable[[Value], Sequence[Value]],
-    axis: int,
-    count: int,
-    length: int,
-    joined: int | None,
-) -> list[Value]:
-    """Join the first `joined` results, or all, of `count` parts along `axis`; add up the rest."""
-
-    def advance(done: Value, *totals: Value) -> list[Value]:
-        pairs = list(zip(totals, compute(done), strict=True))
-        written = [hlo.update_slice(total, axis, done, part) for total, part in pairs[:joined]]
-        return [done + length, *written, *(total + part for total, part in pairs[joined:])]
-
-    first = hlo.constant(0, hlo.i64)
-    # This part is emitted only for its types.
-    like = compute(first)
-    joined = len(like) if joined is None else joined
-    shapes = [hlo.replaced(x.shape, axis, count * length) for x in like[:joined]]
-    shapes += [list(x.shape) for x in like[joined:]]
-    zeros = [hlo.full(shape, 0, x.dtype) for shape, x in zip(shapes, like, strict=True)]
-    return list(hlo.loop([first, *zeros], lambda done, *_: done < count * length, advance)[1:])
-
-
 @dataclass
-class _Attention:
+class Attention:
     query: Value
     key: Value
     value: Value
@@ -93,89 +65,42 @@ class _Attention:
         mask: Value | None,
         causal: bool,
         scale: float | None,
-    ) -> "_Attention":
+    ) -> "Attention":
         mask = None if mask is None else _grouped_mask(mask, query, key)
         factor = 1 / hlo.sqrt(hlo.as_value(query.shape[-1], hlo.f64)) if scale is None else scale
         factor = hlo.as_value(factor, query.dtype.widened)
-        return _Attention(_grouped(query, key.shape[1]), key, value, mask, causal, factor)
+        return Attention(_grouped(query, key.shape[1]), key, value, mask, causal, factor)
 
-    def _only(self, axis: int, start: Value, length: int) -> "_Attention":
-        def cut(x: Value) -> Value:
-            return _cut(x, axis, start, length)
-
-        query, key, value = map(cut, (self.query, self.key, self.value))
-        mask = None if self.mask is None else cut(self.mask)
-        return _Attention(
-            query, key, value, mask, self.causal, self.scale, lambda x: cut(self.part(x))
-        )
-
-    def _block(
+    def block(
         self, step: Step, start: int | Value, length: int, key: Value, value: Value
     ) -> Sequence[Value]:
         def rows(x: Value) -> Value:
-            return _cut(x, _QUERIES, start, length)
+            return cut(x, QUERIES, start, length)
 
         scores = contract("bhgqd,bhkd->bhgqk", rows(self.query), key) * self.scale
         if self.mask is not None:
             mask = hlo.narrow(rows(self.mask), 4, 0, key.shape[2])
             scores = scores + hlo.convert(mask, scores.dtype)
         if self.causal:
-            position = hlo.iota(scores.shape, _QUERIES, hlo.i32) + hlo.as_value(start, hlo.i32)
+            position = hlo.iota(scores.shape, QUERIES, hlo.i32) + hlo.as_value(start, hlo.i32)
             scores = hlo.where(hlo.iota(scores.shape, 4, hlo.i32) <= position, scores, -math.inf)
         return step(lambda x: rows(self.part(x)), scores, key, value)
 
-    def _stage(self, step: Step, per_query: int, start: int, end: int) -> list[Value]:
-        """The queries from `start` to `end`, in a loop if their scores would be too many."""
-        keys = sizes.minimum(self.key.shape[2], end) if self.causal else self.key.shape[2]
-        seen = [hlo.narrow(x, 2, 0, keys) for x in (self.key, self.value)]
-        per_row = math.prod(self.query.extent[:_QUERIES]) * hlo.capacity(keys)
-        length = 1 << max(_SCORES_PER_BLOCK // max(per_row, 1), _FEWEST_QUERIES).bit_length() - 1
-        count = (end - start) // length
-        if count < 2:
-            return list(self._block(step, start, end - start, *seen))
 
-        def block(done: Value) -> Sequence[Value]:
-            return self._block(step, done + start, length, *seen)
+@hlo.overridable
+def run(attention: Attention, step: Step, per_query: int) -> Sequence[Value]:
+    """Apply `step` to all scores.
 
-        totals, rest = _in_loop(block, _QUERIES, count, length, per_query), start + count * length
-        if rest == end:
-            return totals
-        return _join([totals, self._block(step, rest, end - rest, *seen)], per_query)
-
-    def _stages(self, step: Step, per_query: int) -> list[Value]:
-        queries = self.query.extent[_QUERIES]
-        stages = min(queries // _FEWEST_QUERIES, _CAUSAL_STAGES) if self.causal else 1
-        ends = [queries // stages * (stage + 1) for stage in range(stages - 1)] + [queries]
-        parts = []
-        for start, end in zip([0, *ends], ends, strict=False):
-            results = self._stage(step, per_query, start, end)
-            for index, x in enumerate(results[per_query:], per_query):
-                unseen = self.key.shape[2] - x.shape[2]
-                results[index] = hlo.pad(x, 0, [(0, 0), (0, 0), (0, unseen), (0, 0)])
-            parts.append(results)
-        return _join(parts, per_query)
-
-    def run(self, step: Step, per_query: int) -> list[Value]:
-        """Join the first `per_query` results of each block, and add up the rest over all keys."""
-        *outer, queries, _ = self.query.extent
-        scores = math.prod(outer) * min(queries, _FEWEST_QUERIES) * self.key.extent[2]
-        axes = [a for a in (0, 1) if isinstance(self.query.shape[a], int) and outer[a] > 1]
-        if not axes or scores <= 2 * _SCORES_PER_BLOCK:
-            return self._stages(step, per_query)
-        axis = axes[0]
-        most = max(outer[axis] * _SCORES_PER_BLOCK // scores, 1)
-        length = next(n for n in range(most, 0, -1) if outer[axis] % n == 0)
-
-        def some(start: Value) -> list[Value]:
-            return self._only(axis, start, length).run(step, per_query)
-
-        return _in_loop(some, axis, outer[axis] // length, length, joined=None)
+    A target that works in blocks joins the first `per_query` results of each, and adds up the rest.
+    """
+    queries = attention.query.extent[QUERIES]
+    return attention.block(step, 0, queries, attention.key, attention.value)
 
 
-def _join(parts: Sequence[Sequence[Value]], per_query: int) -> list[Value]:
-    columns = list(zip(*parts, strict=True))
-    joined = [hlo.concatenate(column, _QUERIES) for column in columns[:per_query]]
-    return joined + [sum(column[1:], column[0]) for column in columns[per_query:]]
+@hlo.overridable
+def as_factor(x: Value, other: Value) -> Value:
+    """`x` for a product with `other`. Matrix units want both in the narrow type."""
+    return hlo.convert(x, other.dtype)
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu)
@@ -200,10 +125,10 @@ def attention(
         weights = hlo.exp(below_maximum(scores, peak))
         total = hlo.where(blind, 1, hlo.reduce_sum(weights, [4], keepdim=True))
         # Dividing after the second product touches fewer elements.
-        output = contract("bhgqk,bhkd->bhgqd", weights, value) * (1 / total)
+        output = contract("bhgqk,bhkd->bhgqd", as_factor(weights, value), value) * (1 / total)
         return [output, hlo.squeeze(peak + hlo.log(total), 4)]
 
-    output, logsumexp = _Attention.of(query, key, value, attn_mask, causal, scale).run(step, 2)
+    output, logsumexp = run(Attention.of(query, key, value, attn_mask, causal, scale), step, 2)
     return _ungrouped(output, op.shape), _ungrouped(logsumexp, query.shape[:-1])
 
 
@@ -223,23 +148,23 @@ def attention_backward(
     scale: float | None,
 ) -> tuple[Value, Value, Value]:
     require(dropout == 0, "this kernel has no dropout")
-    whole = _Attention.of(query, key, value, attn_mask, causal, scale)
+    whole = Attention.of(query, key, value, attn_mask, causal, scale)
     grad, output, logsumexp = (_grouped(x, key.shape[1]) for x in (grad, output, logsumexp))
-    grad, logsumexp = hlo.widen(grad), hlo.unsqueeze(logsumexp, -1)
-    expected = hlo.reduce_sum(grad * hlo.widen(output), [4], keepdim=True)
+    logsumexp = hlo.unsqueeze(logsumexp, -1)
+    expected = hlo.reduce_sum(hlo.widen(grad) * hlo.widen(output), [4], keepdim=True)
 
     def step(
         rows: Callable[[Value], Value], scores: Value, key: Value, value: Value
     ) -> list[Value]:
         weights = hlo.exp(below_maximum(scores, rows(logsumexp)))
         grad_weights = contract("bhgqd,bhkd->bhgqk", rows(grad), value)
-        grad_scores = weights * (grad_weights - rows(expected)) * whole.scale
+        grad_scores = as_factor(weights * (grad_weights - rows(expected)) * whole.scale, key)
         # With the small operand on the left, neither large one has to be transposed.
         return [
             contract("bhgqk,bhkd->bhgqd", grad_scores, key),
             contract("bhgqd,bhgqk->bhkd", rows(whole.query), grad_scores),
-            contract("bhgqd,bhgqk->bhkd", rows(grad), weights),
+            contract("bhgqd,bhgqk->bhkd", rows(grad), as_factor(weights, grad)),
         ]
 
-    grad_query, grad_key, grad_value = whole.run(step, 1)
+    grad_query, grad_key, grad_value = run(whole, step, 1)
     return _ungrouped(grad_query, query.shape), grad_key, grad_value

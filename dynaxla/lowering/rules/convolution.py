@@ -35,7 +35,7 @@ def convolution(
 ) -> Value:
     window = _window(weight, stride, padding, dilation)
     apply = input_gradient if transposed else convolve
-    y = apply(channels_last(hlo.widen(x)), hlo.widen(weight), window, int(groups), op.shape[2:])
+    y = apply(channels_last(x), weight, window, int(groups), op.shape[2:])
     return channels_first(y if bias is None else y + along(bias, -1, y))
 
 
@@ -55,13 +55,13 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> list[Value]:
     window, groups = _window(weight, stride, padding, dilation), int(groups)
-    grad, x = channels_last(hlo.widen(grad)), channels_last(hlo.widen(x))
+    grad, x = channels_last(grad), channels_last(x)
     adjoint = convolve if transposed else input_gradient
     wide, narrow = (grad, x) if transposed else (x, grad)
     return [
-        channels_first(adjoint(grad, hlo.widen(weight), window, groups, x.shape[1:-1])),
+        channels_first(adjoint(grad, weight, window, groups, x.shape[1:-1])),
         weight_gradient(wide, narrow, window, groups)
         if wanted[1]
         else hlo.full(weight.shape, 0, x.dtype),
-        hlo.reduce_sum(grad, range(grad.ndim - 1)),
+        hlo.reduce_sum(hlo.widen(grad), range(grad.ndim - 1)),
     ]

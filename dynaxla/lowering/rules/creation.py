@@ -1,5 +1,6 @@
 """New tensors, copies and casts."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from dynaxla.errors import require
 from dynaxla.hlo import Operand, Value
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import aten, prims
+from dynaxla.lowering.context import settings
 from dynaxla.lowering.numerics import true_divide
 from dynaxla.lowering.promotion import cast, fill_value
 from dynaxla.lowering.table import Op, rule
@@ -19,10 +21,18 @@ def _filled(op: Op, value: Operand) -> Value:
 
 
 @rule(aten.zeros.default, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)
-@rule(aten.empty.memory_format, aten.empty_like, aten.new_empty, aten.empty_permuted)
-@rule(aten.empty_strided, aten.new_empty_strided)
 def zeros(op: Op, *arguments: Any) -> Value:
     return _filled(op, 0)
+
+
+@rule(aten.empty.memory_format, aten.empty_like, aten.new_empty, aten.empty_permuted)
+@rule(aten.empty_strided, aten.new_empty_strided)
+def uninitialized(op: Op, *arguments: Any) -> Value:
+    if not settings().fills_uninitialized:
+        return _filled(op, 0)
+    if op.dtype.is_complex:
+        return _filled(op, complex(math.nan, math.nan))
+    return _filled(op, math.nan if op.dtype.is_float else op.dtype.highest)
 
 
 @rule(aten.ones.default, aten.ones_like, aten.new_ones)

@@ -3,28 +3,24 @@
 from dynaxla import hlo
 from dynaxla.hlo import Operand, Value
 from dynaxla.lowering.arguments import aten
+from dynaxla.lowering.context import settings
 from dynaxla.lowering.promotion import cast, literal
 from dynaxla.lowering.table import Op, rule
 
-_FEW_ROWS = 128
 _EQUATIONS = {(1, 1): "k,k->", (2, 1): "ik,k->i", (2, 2): "ik,kj->ij", (3, 3): "bik,bkj->bij"}
 
 
+@hlo.overridable
 def contract(equation: str, a: Value, b: Value) -> Value:
-    """`hlo.einsum`, accumulated and returned in at least float32."""
-    return hlo.einsum(equation, hlo.widen(a), hlo.widen(b))
-
-
-def _is_better_swapped(a: Value, b: Value) -> bool:
-    """XLA:CPU repacks the right operand on each call. With few rows, spare the weight."""
-    is_linear = hlo.builder().platform == "cpu" and b.ndim == 2 and b.op.name == "transpose"
-    return is_linear and 1 < a.extent[0] <= _FEW_ROWS < b.extent[1]
+    """`hlo.einsum` of operands as they are stored, accumulated and returned in at least float32."""
+    wide = (a.dtype if a.dtype.is_float else b.dtype).widened
+    if a.dtype is not b.dtype:
+        a, b = hlo.convert(a, wide), hlo.convert(b, wide)
+    return hlo.einsum(equation, a, b, wide, exact=settings().matmul_precision == "ieee")
 
 
 @rule(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
 def matmul(op: Op, a: Value, b: Value) -> Value:
-    if _is_better_swapped(a, b):
-        return hlo.transpose(hlo.barrier(contract("kj,ik->ji", b, a))[0], [1, 0])
     return contract(_EQUATIONS[a.ndim, b.ndim], a, b)
 
 

@@ -16,9 +16,8 @@ from dynaxla.compat.operators import operator_of, torch_decompositions
 from dynaxla.compat.symbolic import check_index
 from dynaxla.lowering import all_rules  # noqa: F401
 from dynaxla.lowering.arguments import aten
-from dynaxla.lowering.layouts import LAYOUT_CORRECTIONS
-from dynaxla.lowering.rules.bags import SUM
 from dynaxla.lowering.table import RULES
+from dynaxla.targets.cpu.tracing import TRACING_CORRECTIONS
 
 _FROM_TORCH = [
     aten._chunk_cat,
@@ -80,47 +79,14 @@ def _trilinear(
     return torch.einsum(f"{','.join(terms[:3])}->{terms[3]}", a, b, c).contiguous()
 
 
-def _softmax_backward(op: Any, grad: Tensor, y: Tensor, dim: int, input_dtype: torch.dtype) -> Any:
-    """Tracing gives the result `input_dtype`; the kernels heed that only from float32 to half."""
-    if input_dtype is grad.dtype or (grad.dtype, input_dtype) == (torch.float32, torch.float16):
-        return NotImplemented
-    return op(grad, y, dim, grad.dtype)
-
-
-def _bags_without_gradient(
-    table: Tensor,
-    ids: Tensor,
-    offsets: Tensor,
-    scale_by_frequency: bool = False,
-    mode: int = SUM,
-    sparse: bool = False,
-    weights: Tensor | None = None,
-    include_last_offset: bool = False,
-    padding_index: int = -1,
-) -> Any:
-    """Tracing gives the by-products other lengths than the CPU's kernel does."""
-    if table.device.type != "cpu":
-        return NotImplemented
-    options = scale_by_frequency, mode, sparse, weights, include_last_offset, padding_index
-    result, bag_of_id, counts, winners = aten._embedding_bag(table, ids, offsets, *options)
-    if mode == SUM:
-        counts, winners = (counts.new_zeros(offsets.shape) for _ in range(2))
-        if table.dtype is torch.bfloat16 and table.stride(1) == 1 and padding_index < 0:
-            bag_of_id = bag_of_id.new_zeros(0)
-    return result, bag_of_id, counts, winners
-
-
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table = torch_decompositions(_FROM_TORCH)
     table = {op: function for op, function in table.items() if operator_of(op).name not in RULES}
-    softmax_gradients = aten._softmax_backward_data.default, aten._log_softmax_backward_data.default
     return (
         table
-        | LAYOUT_CORRECTIONS
-        | {op: functools.partial(_softmax_backward, op) for op in softmax_gradients}
+        | TRACING_CORRECTIONS
         | {
-            aten._embedding_bag_forward_only.default: _bags_without_gradient,
             aten._trilinear.default: _trilinear,
             aten.index.Tensor: _index,
             aten.masked_select.default: _masked_select,

@@ -7,24 +7,17 @@ such a value makes XLA compute it once and store it.
 
 import math
 
+from dynaxla.hlo.control import barrier
 from dynaxla.hlo.graph import Block, Instruction, Value
 from dynaxla.hlo.printer import live_ops
+from dynaxla.hlo.rewriting import MOVES, UNFUSED, wrap_results
 
-_MOVES = ("broadcast_in_dim", "reshape", "transpose", "slice", "reverse", "iota", "constant")
-_OWN_LOOP = (
-    "reduce",
-    "reduce_window",
-    "dot_general",
-    "convolution",
-    "fft",
-    "sort",
-    "scatter",
-    "if",
-    "while",
-    "optimization_barrier",
-)
+_MOVES = (*MOVES, "iota", "constant")
+_OWN_LOOP = (*UNFUSED, "reduce", "reduce_window", "scatter")
 _FREE = (*_MOVES, "reduce_precision")
+# About the instructions that storing an element and loading it again are worth.
 _MOST_WORK = 6
+# Below this many elements, the call of another loop costs more than any repeated work.
 _SMALLEST = 256
 
 
@@ -32,7 +25,7 @@ def _volume(value: Value) -> int:
     return math.prod(value.extent)
 
 
-def _dear_to_repeat(ops: list[Instruction]) -> set[Instruction]:
+def _costly_to_rematerialize(ops: list[Instruction]) -> set[Instruction]:
     """The ops whose fused loop would read two large arrays, or do a lot for each element."""
     inputs: dict[Instruction, set[Instruction]] = {}
     work: dict[Instruction, int] = {}
@@ -43,30 +36,23 @@ def _dear_to_repeat(ops: list[Instruction]) -> set[Instruction]:
             inputs[op] = set(list(set().union(*(inputs.get(x, {x}) for x in large)))[:2])
             before = sum(work.get(x, 0) for x in large)
             work[op] = min(before + (op.name not in _FREE), _MOST_WORK + 1)
-    dear = {op for op in inputs if len(inputs[op]) > 1 or work[op] > _MOST_WORK}
-    return {op for op in dear if op.name not in _MOVES and _volume(op.results[0]) >= _SMALLEST}
+    costly = {op for op in inputs if len(inputs[op]) > 1 or work[op] > _MOST_WORK}
+    return {op for op in costly if op.name not in _MOVES and _volume(op.results[0]) >= _SMALLEST}
 
 
 def store_shared_values(block: Block) -> None:
     live = live_ops(block)
     ops = [op for op in block.ops if op in live]
-    dear = _dear_to_repeat(ops)
+    costly = _costly_to_rematerialize(ops)
     loops: dict[Instruction, set[object]] = {op: set() for op in ops}
     for value in block.results:
         loops.get(value.op, set()).add(value.op)
-    rewritten = []
+    stored = set()
     for op in reversed(ops):
-        store = op in dear and len(loops[op]) > 1
+        if op in costly and len(op.results) == 1 and len(loops[op]) > 1:
+            stored.add(op)
+        starts_loop = op in stored or op.name in _OWN_LOOP
         for operand in op.operands:
             if operand.op in loops:
-                loops[operand.op].update({op} if store or op.name in _OWN_LOOP else loops[op])
-        rewritten += [op, _move_behind_barrier(op)] if store else [op]
-    block.ops = rewritten[::-1]
-
-
-def _move_behind_barrier(op: Instruction) -> Instruction:
-    """Turn `op` into a barrier, which its readers keep, on a new op that does the work."""
-    work = Instruction(op.name, op.operands, op.attributes, op.regions, (), op.location, op.detail)
-    work.results = [Value(work, r.index, r.shape, r.dtype) for r in op.results]
-    op.name, op.operands, op.attributes, op.regions = "optimization_barrier", work.results, "", ()
-    return work
+                loops[operand.op].update({op} if starts_loop else loops[op])
+    wrap_results(block, stored, lambda x: barrier(x)[0])

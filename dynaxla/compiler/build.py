@@ -1,0 +1,107 @@
+"""Build the executable for a segment at given sizes: from disk, or else with XLA."""
+
+import dataclasses
+import functools
+import logging
+import re
+import time
+
+from dynaxla import events, hlo, targets
+from dynaxla.cache import entry, keys
+from dynaxla.cache.entry import Entry, Header
+from dynaxla.compat import serialized, xla
+from dynaxla.compiler import disk, executables
+from dynaxla.compiler.executables import Executable
+from dynaxla.compiler.records import ExecutableRecord, Variant
+from dynaxla.errors import CompilationError
+from dynaxla.ir.plan import Segment
+from dynaxla.lowering.segment import Module, node_at
+from dynaxla.options import Options
+
+log = logging.getLogger("dynaxla")
+
+_LOCATION = re.compile(r"[\w.]+#\d+")
+
+
+class ExecutableBuilder:
+    def __init__(self, segment: Segment, options: Options) -> None:
+        self.segment = segment
+        self.options = options
+        self.target = targets.named(segment.target)
+
+    @functools.cached_property
+    def _segment_parts(self) -> dict[str, str]:
+        return keys.segment_parts(self.segment)
+
+    def build(self, variant: Variant) -> Executable:
+        record, start = ExecutableRecord(variant), time.perf_counter()
+        device = self.target.xla_device(self.segment.device, variant.threads)
+
+        def load() -> tuple[xla.LoadedExecutable, tuple[hlo.Check, ...]]:
+            if disk.is_on(self.options):
+                return self._through_disk(record, device)
+            record.miss = "it is off"
+            module = self._lower(variant)
+            return self._compile(module, variant, device), module.checks
+
+        executable = executables.admit(load, device, record)
+        record.seconds = time.perf_counter() - start
+        return executable
+
+    def _through_disk(
+        self, record: ExecutableRecord, device: xla.Device
+    ) -> tuple[xla.LoadedExecutable, tuple[hlo.Check, ...]]:
+        segment, variant, cache = self.segment, record.variant, disk.current()
+        flags = self.target.flags(variant.settings)
+        machine = self.target.key_parts(device) | {"threads": str(variant.threads)}
+        parts = keys.parts(
+            self._segment_parts, variant.sizing, variant.settings, self.options, machine, flags
+        )
+        record.key = entry.key_of(parts)
+        found, record.miss = cache.load(record.key)
+        if found:
+            try:
+                loaded = serialized.load(device, found.code, flags)
+            except Exception as error:
+                record.miss = f"XLA could not load the entry: {error}"
+            else:
+                record.origin = "disk"
+                events.count("disk_hits")
+                return loaded, tuple(hlo.Check(*check) for check in found.header.checks)
+        if not record.miss and (events.listeners or log.isEnabledFor(logging.DEBUG)):
+            record.miss = cache.explain_miss(segment.name, parts)
+        module = self._lower(variant)
+        loaded = self._compile(module, variant, device)
+        try:
+            code = serialized.dump(device, loaded)
+        except Exception as error:
+            record.miss = f"XLA cannot store this executable: {error}"
+        else:
+            checks = [list(dataclasses.astuple(check)) for check in module.checks]
+            shapes, now = keys.shapes_text(segment, variant.sizing), time.time()
+            header = Header(segment.name, shapes, parts, checks, now, now - record.started)
+            cache.save(record.key, Entry.of(header, module.text, code))
+        return loaded, module.checks
+
+    def _lower(self, variant: Variant) -> Module:
+        start = time.perf_counter()
+        module = self.target.lower(self.segment, variant.sizing, variant.settings)
+        log.debug("lowered %s in %.3f s", self.segment.name, time.perf_counter() - start)
+        return module
+
+    def _compile(
+        self, module: Module, variant: Variant, device: xla.Device
+    ) -> xla.LoadedExecutable:
+        segment = self.segment
+        try:
+            loaded = xla.compile_module(device, module.text, self.target.flags(variant.settings))
+        except Exception as error:
+            found = _LOCATION.search(str(error))
+            culprit = node_at(segment, found[0]).describe() if found else _extent(segment)
+            raise CompilationError(f"XLA could not compile {culprit}\n{error}") from error
+        events.count("xla_compiles")
+        return loaded
+
+
+def _extent(segment: Segment) -> str:
+    return f"the ops from {segment.nodes[0].describe()}\nto {segment.nodes[-1].describe()}"

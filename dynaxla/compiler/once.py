@@ -1,0 +1,41 @@
+"""Let threads share the executables that any of them builds, with no lock held meanwhile."""
+
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+from dynaxla.compiler.executables import Executable
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def _is_unloaded(future: Future[Executable | None]) -> bool:
+    return future.done() and ((built := future.result()) is None or built.loaded is None)
+
+
+class BuiltOnce(Generic[Key]):
+    def __init__(self) -> None:
+        self._futures: dict[Key, Future[Executable | None]] = {}
+        self._lock = threading.Lock()
+
+    def keys(self) -> list[Key]:
+        """Of the executables that are loaded, or being built."""
+        with self._lock:
+            return [key for key, future in self._futures.items() if not _is_unloaded(future)]
+
+    def get(self, key: Key, build: Callable[[], Executable]) -> Executable:
+        """If the thread that builds it fails or is interrupted, a waiting one tries next."""
+        while True:
+            own: Future[Executable | None] = Future()
+            with self._lock:
+                self._futures = {k: f for k, f in self._futures.items() if not _is_unloaded(f)}
+                future = self._futures.setdefault(key, own)
+            if future is own:
+                built = None
+                try:
+                    built = build()
+                finally:
+                    own.set_result(built)
+            if executable := future.result():
+                return executable

@@ -1,0 +1,47 @@
+"""Run one executable on buffers: what compiled graphs and bundles share."""
+
+import builtins
+import re
+from collections.abc import Sequence
+
+import torch
+
+from dynaxla import events, hlo
+from dynaxla.compat import xla
+from dynaxla.compiler.executables import Executable, clock
+from dynaxla.runtime.transfer import FromXla, to_tensor
+
+_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory")
+
+
+class Unloaded(Exception):
+    """The executable has made room for another, and must be built again."""
+
+
+class CheckFailed(Exception):
+    def __init__(self, check: hlo.Check) -> None:
+        self.check = check
+
+    def as_error(self) -> Exception:
+        kind = getattr(builtins, self.check.error, None)
+        is_error = isinstance(kind, type) and issubclass(kind, Exception)
+        return (kind if is_error else RuntimeError)(self.check.message)  # type: ignore[misc]
+
+
+def launch(
+    name: str, executable: Executable, buffers: list[xla.Buffer], outputs: Sequence[FromXla]
+) -> list[torch.Tensor]:
+    if (loaded := executable.loaded) is None:
+        raise Unloaded
+    executable.last_used = next(clock)
+    try:
+        results = xla.execute(loaded, buffers, executable.result_makers)
+        events.count("executions")
+        executable.record.runs += 1
+        if executable.checks and (failure := to_tensor(results[-1]).item()):
+            raise CheckFailed(executable.checks[int(failure) - 1])
+        return [convert(result) for convert, result in zip(outputs, results, strict=False)]
+    except RuntimeError as error:
+        if _OUT_OF_MEMORY.search(str(error)):
+            raise torch.OutOfMemoryError(f"XLA ran out of memory in {name}: {error}") from None
+        raise

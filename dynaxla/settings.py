@@ -1,0 +1,27 @@
+"""All of torch's global state that lowering may read, as one record that is part of each key.
+
+A test keeps every other read of such state out of the code that emits StableHLO.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Settings:
+    default_dtype: torch.dtype = torch.float32
+    deterministic: bool = False
+    fills_uninitialized: bool = False
+    """`torch.empty` holds NaN, or the highest integer."""
+    matmul_precision: str = "ieee"
+    """To what a float32 product may round its operands: ieee (not at all), tf32 or bf16."""
+    convolution_precision: str = "ieee"
+
+    @staticmethod
+    def traced() -> "Settings":
+        """What Dynamo guards, and so holds for a graph's life. Its target adds the rest."""
+        return Settings(torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled())
+
+    def __str__(self) -> str:
+        return " ".join(f"{name}={value}" for name, value in vars(self).items())

@@ -1,0 +1,101 @@
+"""What a target states about itself. The defaults are those of portable StableHLO."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from dynaxla import hlo
+from dynaxla.compat import serialized, xla
+from dynaxla.compat.tensors import fills_uninitialized, to_dlpack
+from dynaxla.errors import require
+from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo, TensorType
+from dynaxla.lowering import segment as lowering
+from dynaxla.lowering.promotion import HLO_TYPES
+from dynaxla.settings import Settings
+
+Unguarded = tuple[bool, str, str]
+
+
+@dataclasses.dataclass(frozen=True)
+class CostModel:
+    """Rates per second, from which buckets are chosen. Only their ratios matter much."""
+
+    flops: float
+    weight_bytes: float
+    activation_bytes: float
+
+
+class Target:
+    """One kind of device: how code for it is lowered, compiled and given its operands.
+
+    A `device` argument is torch's name for where the tensors live, such as ``cuda:1``.
+    """
+
+    name: ClassVar[str]
+    """Its key in the rule table."""
+    dtypes: ClassVar[frozenset[torch.dtype]] = frozenset(HLO_TYPES)
+    cost_model: ClassVar[CostModel]
+    hlo_passes: ClassVar[Sequence[Callable[[hlo.Block], None]]] = (
+        hlo.round_products,
+        hlo.detach_overlapping_updates,
+    )
+    alignment: ClassVar[int] = 0
+    """If not zero, XLA reads host memory in place where it starts at a multiple of this."""
+
+    def flags(self, settings: Settings) -> dict[str, Any]:
+        # Otherwise XLA skips the rounding to bfloat16 between ops.
+        return {"xla_allow_excess_precision": False}
+
+    def precisions(self) -> tuple[str, str]:
+        """What torch now allows float32 matmuls and convolutions on this kind of device."""
+        return "ieee", "ieee"
+
+    def unguarded(self) -> Unguarded:
+        """The settings that Dynamo does not guard, which are read on every call."""
+        return fills_uninitialized(), *self.precisions()
+
+    def settings(self, traced: Settings, unguarded: Unguarded) -> Settings:
+        fills, matmul, convolution = unguarded
+        return dataclasses.replace(
+            traced,
+            fills_uninitialized=traced.deterministic and fills,
+            matmul_precision=matmul.replace("none", "ieee"),
+            convolution_precision=convolution.replace("none", "ieee"),
+        )
+
+    def try_lowering(
+        self, node: Node, symbols: Mapping[str, SymbolInfo], settings: Settings
+    ) -> frozenset[str]:
+        """Return the symbols that `node` needs exact, or raise `Unsupported`."""
+        for var in (*node.reads(), *node.results):
+            if isinstance(var.type, TensorType):
+                require(var.type.dtype in self.dtypes, f"XLA is not given {var.type.dtype}")
+        return lowering.try_lowering(node, symbols, self.name, settings)
+
+    def lower(self, segment: Segment, sizing: Sizing, settings: Settings) -> lowering.Module:
+        return lowering.lower(segment, sizing, self.name, settings, self.hlo_passes)
+
+    def xla_device(self, device: str, threads: int) -> xla.Device:
+        raise NotImplementedError
+
+    def devices(self) -> list[str]:
+        """Those that torch sees."""
+        raise NotImplementedError
+
+    def key_parts(self, xla_device: xla.Device) -> dict[str, str]:
+        """What an executable depends on besides its program and flags."""
+        client = xla_device.client
+        kind = dict.fromkeys([client.platform, xla_device.device_kind, client.platform_version])
+        return {"jaxlib": serialized.JAXLIB_VERSION, "device": " ".join(" ".join(kind).split())}
+
+    def to_buffer(self, tensor: torch.Tensor, xla_device: xla.Device) -> xla.Buffer:
+        """`tensor` is dense."""
+        return xla.buffer_from_dlpack(to_dlpack(tensor), xla_device, None)
+
+    def wait_for_torch(self, device: str) -> None:
+        """Called before each execution."""
+
+    def rng_state(self, device: str) -> torch.Tensor:
+        return torch.get_device_module(device).get_rng_state(device)

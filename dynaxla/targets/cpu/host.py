@@ -1,0 +1,30 @@
+"""The processor that this process runs on."""
+
+import functools
+import hashlib
+import platform
+
+_FIELDS = ("model name", "flags", "Features", "CPU part")
+
+
+@functools.cache
+def _facts() -> dict[str, str]:
+    facts = {}
+    try:
+        with open("/proc/cpuinfo", errors="replace") as lines:
+            for line in iter(lines.readline, ""):
+                name, _, value = (part.strip() for part in line.partition(":"))
+                if not name:
+                    break
+                if name in _FIELDS:
+                    facts[name] = value
+    except OSError:
+        # With the features unknown, code is safe only on the machine that compiled it.
+        facts = {"model name": platform.processor(), "host": platform.node()}
+    return facts
+
+
+@functools.cache
+def identity() -> str:
+    digest = hashlib.sha256(repr(_facts()).encode()).hexdigest()[:32]
+    return f"{platform.machine()} {_facts().get('model name', '')} {digest}"

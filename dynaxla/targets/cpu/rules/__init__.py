@@ -1,0 +1,1 @@
+"""The forms that XLA:CPU needs in place of portable ones, by op family."""

@@ -1,0 +1,116 @@
+"""Attention in blocks of batch entries, heads and queries.
+
+The whole score matrix never exists, and under a causal mask a block skips the keys after it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from dynaxla import hlo
+from dynaxla.hlo import Value
+from dynaxla.ir import sizes
+from dynaxla.lowering.rules import attention
+from dynaxla.lowering.rules.attention import QUERIES, Attention, Step
+
+# 4 MiB of float32, which stays in the cache between a block's two products.
+_SCORES_PER_BLOCK = 2**20
+# With fewer rows, repacking the keys and values outweighs a product.
+_FEWEST_QUERIES = 128
+# Each stage is compiled apart. Four skip three eighths of the scores, of at most a half.
+_CAUSAL_STAGES = 4
+
+
+@attention.as_factor.on("cpu")
+def unrounded(x: Value, other: Value) -> Value:
+    return x
+
+
+def _in_loop(
+    compute: Callable[[Value], Sequence[Value]],
+    axis: int,
+    count: int,
+    length: int,
+    joined: int | None,
+) -> list[Value]:
+    """Join the first `joined` results, or all, of `count` parts along `axis`; add up the rest."""
+
+    def advance(done: Value, *totals: Value) -> list[Value]:
+        pairs = list(zip(totals, compute(done), strict=True))
+        written = [hlo.update_slice(total, axis, done, part) for total, part in pairs[:joined]]
+        return [done + length, *written, *(total + part for total, part in pairs[joined:])]
+
+    first = hlo.constant(0, hlo.i64)
+    # This part is emitted only for its types.
+    like = compute(first)
+    joined = len(like) if joined is None else joined
+    shapes = [hlo.replaced(x.shape, axis, count * length) for x in like[:joined]]
+    shapes += [list(x.shape) for x in like[joined:]]
+    zeros = [hlo.full(shape, 0, x.dtype) for shape, x in zip(shapes, like, strict=True)]
+    return list(hlo.loop([first, *zeros], lambda done, *_: done < count * length, advance)[1:])
+
+
+def _only(whole: Attention, axis: int, start: Value, length: int) -> Attention:
+    def cut(x: Value) -> Value:
+        return attention.cut(x, axis, start, length)
+
+    query, key, value = map(cut, (whole.query, whole.key, whole.value))
+    mask = None if whole.mask is None else cut(whole.mask)
+    return Attention(
+        query, key, value, mask, whole.causal, whole.scale, lambda x: cut(whole.part(x))
+    )
+
+
+def _stage(whole: Attention, step: Step, per_query: int, start: int, end: int) -> list[Value]:
+    """The queries from `start` to `end`, in a loop if their scores would be too many."""
+    keys = sizes.minimum(whole.key.shape[2], end) if whole.causal else whole.key.shape[2]
+    seen = [hlo.narrow(x, 2, 0, keys) for x in (whole.key, whole.value)]
+    per_row = math.prod(whole.query.extent[:QUERIES]) * hlo.capacity(keys)
+    length = 1 << max(_SCORES_PER_BLOCK // max(per_row, 1), _FEWEST_QUERIES).bit_length() - 1
+    count = (end - start) // length
+    if count < 2:
+        return list(whole.block(step, start, end - start, *seen))
+
+    def block(done: Value) -> Sequence[Value]:
+        return whole.block(step, done + start, length, *seen)
+
+    totals, rest = _in_loop(block, QUERIES, count, length, per_query), start + count * length
+    if rest == end:
+        return totals
+    return _join([totals, whole.block(step, rest, end - rest, *seen)], per_query)
+
+
+def _stages(whole: Attention, step: Step, per_query: int) -> list[Value]:
+    queries = whole.query.extent[QUERIES]
+    stages = min(queries // _FEWEST_QUERIES, _CAUSAL_STAGES) if whole.causal else 1
+    ends = [queries // stages * (stage + 1) for stage in range(stages - 1)] + [queries]
+    parts = []
+    for start, end in zip([0, *ends], ends, strict=False):
+        results = _stage(whole, step, per_query, start, end)
+        for index, x in enumerate(results[per_query:], per_query):
+            unseen = whole.key.shape[2] - x.shape[2]
+            results[index] = hlo.pad(x, 0, [(0, 0), (0, 0), (0, unseen), (0, 0)])
+        parts.append(results)
+    return _join(parts, per_query)
+
+
+@attention.run.on("cpu")
+def in_blocks(whole: Attention, step: Step, per_query: int) -> list[Value]:
+    *outer, queries, _ = whole.query.extent
+    scores = math.prod(outer) * min(queries, _FEWEST_QUERIES) * whole.key.extent[2]
+    axes = [a for a in (0, 1) if isinstance(whole.query.shape[a], int) and outer[a] > 1]
+    if not axes or scores <= 2 * _SCORES_PER_BLOCK:
+        return _stages(whole, step, per_query)
+    axis = axes[0]
+    most = max(outer[axis] * _SCORES_PER_BLOCK // scores, 1)
+    length = next(n for n in range(most, 0, -1) if outer[axis] % n == 0)
+
+    def some(start: Value) -> list[Value]:
+        return in_blocks(_only(whole, axis, start, length), step, per_query)
+
+    return _in_loop(some, axis, outer[axis] // length, length, joined=None)
+
+
+def _join(parts: Sequence[Sequence[Value]], per_query: int) -> list[Value]:
+    columns = list(zip(*parts, strict=True))
+    joined = [hlo.concatenate(column, QUERIES) for column in columns[:per_query]]
+    return joined + [sum(column[1:], column[0]) for column in columns[per_query:]]

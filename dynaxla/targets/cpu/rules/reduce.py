@@ -1,0 +1,76 @@
+"""Reductions, in forms that XLA:CPU vectorizes and whose totals do not drift."""
+
+import math
+from collections.abc import Sequence
+from itertools import groupby
+
+from dynaxla.hlo import dtypes, shapes, static
+from dynaxla.hlo.dots import einsum
+from dynaxla.hlo.elementwise import bitcast, elementwise, is_nan, where
+from dynaxla.hlo.graph import Value, emit
+from dynaxla.hlo.reductions import Combiner, reduce_buffer
+
+# The most terms in one running total, whose error grows with their number. Along the minor axis
+# each vector lane has a total of its own.
+_LONGEST_MINOR_RUN = 4096
+_LONGEST_MAJOR_RUN = 512
+
+_reduce_at_once = reduce_buffer.portable
+
+
+@reduce_buffer.on("cpu")
+def reduce_axis_by_axis(x: Value, along: Sequence[int], combiner: Combiner) -> Value:
+    if 0 in x.extent:
+        return _reduce_at_once(x, along, combiner)
+    # Work in the order of memory, where a run of neighbouring axes is one axis.
+    stored = list(x.op.detail) if x.op.name == "transpose" else list(range(x.ndim))
+    x = shapes.transpose(x, [stored.index(axis) for axis in range(x.ndim)])
+    kept = [stored[axis] for axis in range(x.ndim) if axis not in along]
+    kept_extent = [x.extent[axis] for axis in sorted(kept)]
+    long = [(axis not in kept, n) for axis, n in enumerate(x.extent) if n > 1]
+    runs = [(key, math.prod(n for _, n in run)) for key, run in groupby(long, lambda p: p[0])]
+    x = static.reshape(x, [length for _, length in runs])
+    for axis in reversed(range(len(runs))):
+        if runs[axis][0]:
+            x = _reduce_axis(x, axis, combiner)
+    return shapes.transpose(static.reshape(x, kept_extent), [sorted(kept).index(a) for a in kept])
+
+
+def _reduce_axis(x: Value, axis: int, combiner: Combiner) -> Value:
+    """XLA:CPU keeps one running total, which drifts on a long axis and is slow on a major one."""
+    length = x.extent[axis]
+    longest = _LONGEST_MINOR_RUN if axis == x.ndim - 1 else _LONGEST_MAJOR_RUN
+    if length > longest:
+        run = next((n for n in range(longest, longest // 16, -1) if length % n == 0), longest)
+        whole = static.slice_axis(x, axis, 0, length - length % run)
+        pieces = static.reshape(
+            whole, [*x.extent[:axis], length // run, run, *x.extent[axis + 1 :]]
+        )
+        partial = _reduce_axis(pieces, axis + 1, combiner)
+        # Without the barrier XLA merges the two reductions again.
+        partial = emit("optimization_barrier", [partial], partial.shape, partial.dtype)
+        total = _reduce_axis(partial, axis, combiner)
+        if length % run:
+            rest = static.slice_axis(x, axis, length - length % run, length % run)
+            total = elementwise(combiner, total, _reduce_axis(rest, axis, combiner))
+        return total
+    if combiner == "add" and x.dtype is dtypes.f32 and axis < x.ndim - 1 and length >= 16:
+        before, after = math.prod(x.extent[:axis]), math.prod(x.extent[axis + 1 :])
+        if after >= 8:
+            rows = static.reshape(x, [before, length, after])
+            total = einsum("bk,bkj->bj", shapes.full([before, length], 1, x.dtype), rows)
+            return static.reshape(total, [*x.extent[:axis], *x.extent[axis + 1 :]])
+    if combiner in ("maximum", "minimum") and x.dtype is dtypes.f32 and length >= 16:
+        return _extreme_by_bits(x, axis, combiner)
+    return _reduce_at_once(x, [axis], combiner)
+
+
+def _extreme_by_bits(x: Value, axis: int, combiner: Combiner) -> Value:
+    """Compare floats as integers, which vectorizes where a NaN-aware maximum does not."""
+
+    def reorder(bits: Value) -> Value:
+        return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+    winner = dtypes.i32.highest if combiner == "maximum" else dtypes.i32.lowest
+    keys = where(is_nan(x), winner, reorder(bitcast(x, dtypes.i32)))
+    return bitcast(reorder(_reduce_at_once(keys, [axis], combiner)), dtypes.f32)

@@ -1,0 +1,68 @@
+"""The CPU target."""
+
+import functools
+import threading
+from typing import Any
+
+import torch
+
+from dynaxla.compat import xla
+from dynaxla.compat.tensors import float32_precision
+from dynaxla.lowering.all_rules import import_modules
+from dynaxla.settings import Settings
+from dynaxla.targets import forks
+from dynaxla.targets.base import CostModel, Target
+from dynaxla.targets.cpu import fusion, host, rules, scheduling
+
+import_modules(rules)
+
+_FLAGS: dict[str, Any] = {
+    # YNNPACK's fused reductions drop NaN, and Eigen's convolutions are the faster ones.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_cpu_enable_fast_min_max": False,
+    # The first would remove our barriers before fusion; the second splits reductions into
+    # windows that do not vectorize. Our form of `reduce` splits the long ones itself.
+    "xla_disable_hlo_passes": "cse_barrier_expander,tree_reduction_rewriter",
+    # The default order computes all that it can early, which more than doubled the temporaries.
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    # Otherwise a cache that is updated and then read is copied twice.
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+    # Generates the code of an executable on two threads.
+    "xla_cpu_parallel_codegen_split_count": 2,
+}
+_client_lock = threading.Lock()
+
+
+@functools.cache
+def _device(threads: int) -> xla.Device:
+    """A client's thread count is fixed for life."""
+    return xla.make_cpu_client(threads).local_devices()[0]
+
+
+class CPU(Target):
+    name = "cpu"
+    # A modest processor with a few cores.
+    cost_model = CostModel(flops=100e9, weight_bytes=10e9, activation_bytes=30e9)
+    hlo_passes = (*Target.hlo_passes, fusion.store_shared_values, scheduling.finish_leaves_early)
+    alignment = 64
+
+    def flags(self, settings: Settings) -> dict[str, Any]:
+        return super().flags(settings) | _FLAGS
+
+    def precisions(self) -> tuple[str, str]:
+        return float32_precision("mkldnn", "matmul"), float32_precision("mkldnn", "conv")
+
+    def xla_device(self, device: str, threads: int) -> xla.Device:
+        forks.note_xla_started()
+        # A buffer of one client cannot be given to another's executable, so there is only one.
+        with _client_lock:
+            return _device(threads)
+
+    def devices(self) -> list[str]:
+        return ["cpu"]
+
+    def key_parts(self, xla_device: xla.Device) -> dict[str, str]:
+        return super().key_parts(xla_device) | {"cpu": host.identity()}
+
+    def rng_state(self, device: str) -> torch.Tensor:
+        return torch.get_rng_state()
