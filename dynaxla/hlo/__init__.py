@@ -67,6 +67,7 @@ from dynaxla.hlo.elementwise import (
     where,
     widen,
 )
+from dynaxla.hlo.functions import call_foreign, function
 from dynaxla.hlo.graph import Block, Builder, Check, Number, Operand, Value, builder
 from dynaxla.hlo.indexing import put, put_along, take, take_along, take_runs
 from dynaxla.hlo.overlaps import detach_overlapping_updates

@@ -8,7 +8,7 @@ from dynaxla.hlo.graph import Check, Value, builder, emit_many, region
 from dynaxla.hlo.reductions import reduce_min
 
 
-def _failure() -> Value:
+def failure_so_far() -> Value:
     failure = builder().failure
     return static.constant(0, dtypes.i32) if failure is None else failure
 
@@ -17,17 +17,17 @@ def check(holds: Value, message: str, error: type[Exception] = RuntimeError) -> 
     """Have the call raise `error` unless `holds` is true everywhere but in the padding."""
     current = builder()
     current.checks.append(Check(error.__name__, message, current.location))
-    so_far = _failure()
+    so_far = failure_so_far()
     first = eq(so_far, 0) & ~reduce_min(holds, range(holds.ndim))
     current.failure = where(first, len(current.checks), so_far)
 
 
-def _with_failure(start: Value, body: Callable[[], Sequence[Value]]) -> list[Value]:
+def with_failure(start: Value, body: Callable[[], Sequence[Value]]) -> list[Value]:
     """Run `body` inside a region, and add the state of the checks to its results."""
     current = builder()
     outer, current.failure = current.failure, start
     try:
-        return [*body(), _failure()]
+        return [*body(), failure_so_far()]
     finally:
         current.failure = outer
 
@@ -48,9 +48,9 @@ def branch(
     if_false: Callable[[], Sequence[Value]],
 ) -> list[Value]:
     """Run only one of two closures, whose results have the same types."""
-    start, checks = _failure(), len(builder().checks)
-    first = region([], lambda: _with_failure(start, if_true))
-    second = region([], lambda: _aligned(_with_failure(start, if_false), first.results))
+    start, checks = failure_so_far(), len(builder().checks)
+    first = region([], lambda: with_failure(start, if_true))
+    second = region([], lambda: _aligned(with_failure(start, if_false), first.results))
     types = [(value.shape, value.dtype) for value in first.results]
     return _keep_failure(emit_many("if", [condition], types, "", [first, second]), checks)
 
@@ -68,9 +68,9 @@ def loop(
         return [*values, proceed(*values)]
 
     def body(*carried: Value) -> list[Value]:
-        return _with_failure(carried[-1], lambda: tested(_aligned(step(*carried[:-2]), state)))
+        return with_failure(carried[-1], lambda: tested(_aligned(step(*carried[:-2]), state)))
 
-    start = _with_failure(_failure(), lambda: tested(state))
+    start = with_failure(failure_so_far(), lambda: tested(state))
     types = [(value.shape, value.dtype) for value in start]
     condition = region(types, lambda *carried: carried[-2] & eq(carried[-1], 0))
     results = emit_many("while", start, types, "", [condition, region(types, body)])

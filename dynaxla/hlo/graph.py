@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -123,6 +124,15 @@ class Block:
         return op.results[0]
 
 
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A private function of the module. It is the `detail` of each call to it."""
+
+    name: str
+    body: Block | str
+    """A foreign function comes as the text of its definition."""
+
+
 @dataclass(frozen=True)
 class Check:
     """A condition that the program tests as it runs."""
@@ -134,7 +144,7 @@ class Check:
 
 
 class Builder:
-    """One function under construction. Within ``with builder.active()`` every op goes to it."""
+    """One module under construction. Within ``with builder.active()`` every op goes to it."""
 
     def __init__(self, target: str = "portable") -> None:
         self.target = target
@@ -143,6 +153,7 @@ class Builder:
         self.location = ""
         self.symbols: dict[str, Value] = {}
         """The true value of each symbol, as an int64 scalar."""
+        self.function_numbers = itertools.count()
         self.checks: list[Check] = []
         self.failure: Value | None = None
         """An int32 scalar: zero, or one more than the index of the first check that failed."""

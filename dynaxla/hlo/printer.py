@@ -1,9 +1,9 @@
-"""Write a built function as StableHLO text, in MLIR's generic form and without dead ops."""
+"""Write a built module as StableHLO text, in MLIR's generic form and without dead ops."""
 
 import re
 from collections.abc import Sequence
 
-from dynaxla.hlo.graph import Block, Instruction, Value
+from dynaxla.hlo.graph import Block, Function, Instruction, Value
 
 
 def type_of(value: Value) -> str:
@@ -18,7 +18,15 @@ def _qualified(name: str) -> str:
     return name if "." in name else f"stablehlo.{name}"
 
 
+def bodies(op: Instruction) -> Sequence[Block]:
+    """Its regions, or the body of the function that it calls."""
+    if isinstance(op.detail, Function) and isinstance(op.detail.body, Block):
+        return [op.detail.body]
+    return op.regions
+
+
 def live_ops(block: Block) -> set[Instruction]:
+    """Those of the functions that it calls are included."""
     live: set[Instruction] = set()
     pending = [value.op for value in block.results]
     while pending:
@@ -26,7 +34,7 @@ def live_ops(block: Block) -> set[Instruction]:
         if op not in live:
             live.add(op)
             pending.extend(value.op for value in op.operands)
-            pending.extend(value.op for region in op.regions for value in region.results)
+            pending.extend(value.op for region in bodies(op) for value in region.results)
     return live
 
 
@@ -35,6 +43,7 @@ class _Printer:
         self.live = live_ops(main)
         self.numbers: dict[Instruction, int] = {}
         self.lines: list[str] = []
+        self.callees: dict[str, Function] = {}
 
     def define(self, op: Instruction) -> str:
         self.numbers[op] = len(self.numbers)
@@ -58,7 +67,25 @@ class _Printer:
             f'{indent}"{terminator}"({self.names(results)}) : ({_types(results)}) -> ()'
         )
 
+    def function(self, declared: str, block: Block) -> None:
+        signature = f"({self.arguments(block)}) -> ({_types(block.results)})"
+        self.lines.append(f"  func.func {declared}{signature} {{")
+        self.body(block, "func.return", "    ")
+        self.lines.append("  }")
+
+    def called_functions(self) -> None:
+        done: set[str] = set()
+        while pending := [f for name, f in self.callees.items() if name not in done]:
+            for callee in pending:
+                done.add(callee.name)
+                if isinstance(callee.body, Block):
+                    self.function(f"private @{callee.name}", callee.body)
+                else:
+                    self.lines.append(callee.body)
+
     def op(self, op: Instruction, indent: str) -> None:
+        if isinstance(op.detail, Function):
+            self.callees[op.detail.name] = op.detail
         name = _qualified(op.name)
         arity = f":{len(op.results)}" if len(op.results) > 1 else ""
         line = f'{indent}{self.define(op)}{arity} = "{name}"({self.names(op.operands)})'
@@ -77,7 +104,6 @@ class _Printer:
 def module_text(main: Block, name: str) -> str:
     printer = _Printer(main)
     printer.lines.append(f"module @m_{re.sub(r'[^A-Za-z0-9_]', '_', name)} {{")
-    signature = f"({printer.arguments(main)}) -> ({_types(main.results)})"
-    printer.lines.append(f"  func.func public @main{signature} {{")
-    printer.body(main, "func.return", "    ")
-    return "\n".join([*printer.lines, "  }", "}", ""])
+    printer.function("public @main", main)
+    printer.called_functions()
+    return "\n".join([*printer.lines, "}", ""])

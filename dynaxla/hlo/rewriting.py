@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from dynaxla.hlo.graph import Block, Instruction, Value, builder
-from dynaxla.hlo.printer import live_ops
+from dynaxla.hlo.printer import bodies, live_ops
 
 MOVES = ("broadcast_in_dim", "reshape", "transpose", "slice", "dynamic_slice", "reverse")
 """These only change where an element is found."""
@@ -14,10 +14,11 @@ UNFUSED = ("dot_general", "convolution", "fft", "sort", "if", "while", "optimiza
 
 
 def live_blocks(main: Block) -> list[tuple[Block, list[Instruction]]]:
-    """The function's body, and those of its loops and branches, each with its live ops."""
+    """The function's body, and those of its loops, branches and callees, each with its live ops."""
     live, blocks = live_ops(main), [main]
     for block in blocks:
-        blocks += [r for op in block.ops if op.name in ("if", "while") for r in op.regions]
+        inner = (bodies(op) for op in block.ops if op.name in ("if", "while", "func.call"))
+        blocks += [r for r in dict.fromkeys(r for each in inner for r in each) if r not in blocks]
     return [(block, [op for op in block.ops if op in live]) for block in blocks]
 
 

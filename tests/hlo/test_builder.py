@@ -105,3 +105,29 @@ def test_dead_ops_are_left_out_and_common_subexpressions_merged():
 def test_operands_of_different_types_are_refused():
     with hlo.Builder(target.name).active(), pytest.raises(TypeError, match="differ in type"):
         hlo.constant(1, hlo.f32) + hlo.constant(1, hlo.i64)
+
+
+def test_a_private_function_is_printed_once_and_sees_padded_sizes():
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    foreign = """func.func private @twice(%x: tensor<f32>) -> tensor<f32> {
+        %y = stablehlo.add %x, %x : tensor<f32>
+        return %y : tensor<f32> }"""
+
+    def main(x):
+        def total(y):
+            hlo.check(y >= 0, "negative")
+            summed = hlo.reduce_sum(y, [0, 1])
+            return [y + hlo.call_foreign("twice", foreign, [summed], [((), hlo.f32)])[0]]
+
+        layer = hlo.function([(x.shape, x.dtype)], total)
+        hlo.function([(x.shape, x.dtype)], lambda y: [hlo.exp(y)])
+        [result] = layer(*layer(x))
+        result = result + hlo.convert(hlo.builder().failure, hlo.f32)
+        layer(-result)
+        result = result + hlo.convert(hlo.builder().failure, hlo.f32)
+        hlo.builder().main.results = [result]
+        assert hlo.module_text(hlo.builder().main, "test").count("func.func") == 3
+        return result
+
+    once = x + 2 * x.sum()
+    np.testing.assert_array_equal(run(main, x, [ROWS, COLUMNS]), once + 2 * once.sum() + 1)
