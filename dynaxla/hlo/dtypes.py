@@ -19,6 +19,10 @@ class DType:
         return self.kind == "float"
 
     @property
+    def is_float8(self) -> bool:
+        return self.is_float and self.bits == 8
+
+    @property
     def is_complex(self) -> bool:
         return self.kind == "complex"
 
@@ -57,6 +61,11 @@ u8 = DType("ui8", "unsigned", 8)
 u16 = DType("ui16", "unsigned", 16)
 u32 = DType("ui32", "unsigned", 32)
 u64 = DType("ui64", "unsigned", 64)
+f8e4m3fn = DType("f8E4M3FN", "float", 8)
+f8e4m3fnuz = DType("f8E4M3FNUZ", "float", 8)
+f8e5m2 = DType("f8E5M2", "float", 8)
+f8e5m2fnuz = DType("f8E5M2FNUZ", "float", 8)
+f8e8m0fnu = DType("f8E8M0FNU", "float", 8)
 bf16 = DType("bf16", "float", 16)
 f16 = DType("f16", "float", 16)
 f32 = DType("f32", "float", 32)

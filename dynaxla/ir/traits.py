@@ -41,6 +41,8 @@ class Traits:
     """Reads only some rows of its first argument."""
     unchecked_indices: bool = False
     """Eager trusts its indices to be in range."""
+    takes_float8: bool = False
+    """Eager runs it on float8 tensors, as it does all views. It refuses most arithmetic."""
     spatial_axes: int = 2
     """For pooling: the number of trailing axes that it works on."""
     multiply_adds: MultiplyAdds | None = None
@@ -86,6 +88,11 @@ def of(op: Operator) -> Traits:
 
 def _matrix_product(operands: Sequence[Shape], result: Shape) -> Dim:
     return sizes.numel(result) * operands[-1][-2]
+
+
+def _product_of_rows(operands: Sequence[Shape], result: Shape) -> Dim:
+    """Whatever form the second operand is stored in."""
+    return sizes.numel(operands[0]) * result[-1]
 
 
 def _convolution(operands: Sequence[Shape], result: Shape) -> Dim:
@@ -149,7 +156,22 @@ _declare(
     spatial_axes=3,
 )
 
+_declare(
+    """_to_copy clone copy lift_fresh_copy prims.convert_element_type cat stack flip roll repeat
+    constant_pad_nd slice_scatter select_scatter where index index_select embedding index_put
+    empty empty_like empty_strided new_empty new_empty_strided zeros zeros_like new_zeros zero
+    ones ones_like new_ones full full_like new_full fill scalar_tensor _scaled_mm _scaled_mm_v2
+    quantized_decomposed.quantize_per_tensor quantized_decomposed.dequantize_per_tensor
+    quantized_decomposed.quantize_per_channel quantized_decomposed.convert_element_type
+    higher_order.cond higher_order.while_loop""",
+    takes_float8=True,
+)
+
 _declare("mm bmm addmm baddbmm", multiply_adds=_matrix_product)
+_declare(
+    "_int_mm _weight_int8pack_mm _weight_int4pack_mm_for_cpu _scaled_mm _scaled_mm_v2 _grouped_mm",
+    multiply_adds=_product_of_rows,
+)
 _declare("convolution", multiply_adds=_convolution)
 _declare("convolution_backward", multiply_adds=_convolution_backward)
 # torch tags attention as random for the sake of its dropout, which the rules decline.

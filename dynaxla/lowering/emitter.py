@@ -10,7 +10,7 @@ from dynaxla.errors import require
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Graph, Node, TensorType, Var, leaves, map_leaves
 from dynaxla.ir.sizes import Dim, Shape, Size
-from dynaxla.lowering import bool_bytes
+from dynaxla.lowering import bool_bytes, float8
 from dynaxla.lowering.promotion import HLO_TYPES, NUMBER_TYPES, cast
 from dynaxla.lowering.table import Op, Traced, apply_rule, rules_for
 
@@ -62,6 +62,7 @@ class Emitter:
         results = [self.traced(var) for var in node.results]
         seed = self.values[node.seed].labelled(()) if node.seed else None
         op = Op(node.op, results, [self.traced(arg) for arg in node.args], seed)
+        float8.require_support(node)
         if results and not rule.random and all(_is_empty(result) for result in results):
             returned: Any = [hlo.full(r.shape, 0, r.dtype) for r in results if r]
         else:

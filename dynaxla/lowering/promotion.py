@@ -8,6 +8,7 @@ import torch
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.ir.sizes import Size
+from dynaxla.lowering import float8
 from dynaxla.lowering.context import settings
 
 HLO_TYPES = {
@@ -20,6 +21,11 @@ HLO_TYPES = {
     torch.uint16: hlo.u16,
     torch.uint32: hlo.u32,
     torch.uint64: hlo.u64,
+    torch.float8_e4m3fn: hlo.f8e4m3fn,
+    torch.float8_e4m3fnuz: hlo.f8e4m3fnuz,
+    torch.float8_e5m2: hlo.f8e5m2,
+    torch.float8_e5m2fnuz: hlo.f8e5m2fnuz,
+    torch.float8_e8m0fnu: hlo.f8e8m0fnu,
     torch.bfloat16: hlo.bf16,
     torch.float16: hlo.f16,
     torch.float32: hlo.f32,
@@ -36,10 +42,15 @@ _CATEGORY = {"bool": 0, "unsigned": 1, "signed": 1, "float": 2, "complex": 3}
 
 def cast(x: hlo.Operand, dtype: hlo.DType) -> hlo.Value:
     """Convert as torch does."""
+    if not isinstance(x, hlo.Value) and dtype.is_float8:
+        x = cast(x, hlo.f32)
     if not isinstance(x, hlo.Value):
         return hlo.as_value(x.real if isinstance(x, complex) and dtype.kind in _REAL else x, dtype)
     if x.weak:
         x = x.labelled(x.shape)
+    if x.dtype is not dtype and (x.dtype.is_float8 or dtype.is_float8):
+        wide = hlo.convert(x, hlo.f32)
+        return float8.encode(wide, dtype) if dtype.is_float8 else cast(wide, dtype)
     if dtype.is_integer and (x.dtype.is_float or x.dtype.is_complex):
         return _truncate(hlo.widen(hlo.real(x)), dtype)
     if x.dtype is hlo.pred and dtype.is_float:

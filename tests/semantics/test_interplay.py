@@ -114,7 +114,7 @@ def test_jagged_tensors_get_eagers_result():
 
 def test_dtype_that_xla_is_not_given_falls_back():
     def fn(x):
-        return (x * 2).to(torch.float8_e4m3fn).float() + 1
+        return (x * 2).to(torch.complex32).to(torch.complex64) + 1
 
     x = torch.randn(4)
     assert_same(on_xla(fn, fallback="allow")(x), fn(x))
