@@ -72,6 +72,21 @@ def test_serving(run):
     assert stats.xla_compiles <= 3
 
 
+def test_quantized_chat(run, tmp_path):
+    pytest.importorskip("torchao")
+    tokenizer = pretrained(transformers.AutoTokenizer, DISTILGPT2)
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer), num_hidden_layers=1, initializer_range=0.5, **sizes
+    )
+    for part in (tokenizer, transformers.LlamaForCausalLM(config)):
+        part.save_pretrained(tmp_path)
+    output = run("chat_quantized.py", "Hello", "--model", tmp_path, "--tokens", 6, "--compare")
+    assert "Same tokens as eager: True" in output
+    assert dynaxla.stats().executions == 6
+
+
 def test_generation(run, tmp_path):
     tokenizer = pretrained(transformers.AutoTokenizer, DISTILGPT2)
     config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, initializer_range=0.5)
