@@ -7,11 +7,10 @@ import torch
 
 from dynaxla import hlo
 from dynaxla.compat.narrow_types import int4_packing
-from dynaxla.errors import require
+from dynaxla.errors import Unsupported, require
 from dynaxla.hlo import Value
 from dynaxla.ir import sizes
 from dynaxla.lowering.arguments import flat
-from dynaxla.lowering.numerics import true_divide
 from dynaxla.lowering.promotion import cast
 from dynaxla.lowering.rules.matmul import contract
 from dynaxla.lowering.table import Op, rule
@@ -19,6 +18,7 @@ from dynaxla.lowering.table import Op, rule
 _INT4_GROUP_SIZES = (32, 64, 128, 256)
 # The values of torch.nn.functional.ScalingType.
 _TENSOR_WISE, _ROW_WISE = 0, 1
+_SCALED_OUTPUTS = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 @rule("aten._int_mm.default")
@@ -33,8 +33,7 @@ def integer_matmul(op: Op, a: Value, b: Value) -> Value:
 @rule("aten._weight_int8pack_mm.default")
 def int8_weight_matmul(op: Op, x: Value, weight: Value, scales: Value) -> Value:
     require(scales.dtype is x.dtype, "its scales have another dtype than its input")
-    columns = hlo.convert(hlo.transpose(weight, [1, 0]), x.dtype)
-    return contract("ik,kj->ij", x, columns) * hlo.widen(scales)
+    return contract("ik,kj->ij", x, hlo.transpose(weight, [1, 0])) * hlo.widen(scales)
 
 
 def _int4_blocks(x: Value, packed: Value, scales: Value, width: int, neighbours: bool) -> Value:
@@ -107,6 +106,11 @@ def _scaled_product(
     return product + cast(flat(bias), hlo.f32)
 
 
+@hlo.overridable
+def scale_output(product: Value, scale: Value) -> Value:
+    raise Unsupported("the meaning of its output scale depends on the device")
+
+
 @rule("aten._scaled_mm.default")
 def scaled_matmul(
     op: Op,
@@ -126,9 +130,7 @@ def scaled_matmul(
         _is_single(scale_result) and scale_result.dtype is hlo.f32,
         "its output scale is not one float32",
     )
-    if out_dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
-        return product
-    return product * true_divide(hlo.as_value(1, hlo.f32), flat(scale_result))
+    return scale_output(product, flat(scale_result)) if out_dtype in _SCALED_OUTPUTS else product
 
 
 @rule("aten._scaled_mm_v2.default")
