@@ -6,10 +6,19 @@ import torch
 
 to_dlpack = torch._C._to_dlpack
 from_dlpack = torch._C._from_dlpack
+
+
+def _address_in_storage(tensor: torch.Tensor) -> int:
+    """For torch 2.11, which lacks `const_data_ptr`."""
+    if not torch._C._has_storage(tensor) or not torch._C._is_cow_tensor(tensor):  # type: ignore[attr-defined]
+        return tensor.data_ptr()
+    return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.itemsize  # type: ignore[attr-defined]
+
+
 address_of: Callable[[torch.Tensor], int] = getattr(
-    torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr
+    torch.Tensor, "const_data_ptr", _address_in_storage
 )
-"""`data_ptr` counts as a write to a storage that is copy-on-write; torch 2.11 has no other."""
+"""`data_ptr` counts as a write to a storage that is copy-on-write."""
 # The public properties cost several times as much, and these are read on every call.
 float32_precision = torch._C._get_fp32_precision_getter
 fills_uninitialized = torch._C._get_deterministic_fill_uninitialized_memory

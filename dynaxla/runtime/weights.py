@@ -36,6 +36,16 @@ def realign(tensors: Iterable[torch.Tensor], alignment: int) -> None:
                 _move(tensor, alignment, mappings, holders)
 
 
+def take_over(tensors: Iterable[torch.Tensor], holders: Holders) -> None:
+    """Move what is privately mapped from a file into memory of torch's own."""
+    mappings = functools.cache(_private_file_mappings)
+    with _lock:
+        for tensor in tensors:
+            is_mapped = any(low <= address_of(tensor) < high for low, high in mappings())
+            if is_mapped and can_replace_memory(tensor):
+                _move(tensor, 1, mappings, holders)
+
+
 def _move(
     tensor: torch.Tensor,
     alignment: int,
