@@ -25,6 +25,7 @@ from dynaxla.compiler import disk, records
 from dynaxla.compiler.records import GraphRecord
 from dynaxla.diagnostics import recompiles, repro
 from dynaxla.errors import CompilationError
+from dynaxla.frontend import integers
 from dynaxla.frontend import pipeline as frontend
 from dynaxla.frontend.decompositions import decompositions
 from dynaxla.frontend.importer import import_graph
@@ -115,6 +116,7 @@ class _Planner:
         self.ran, start = True, time.perf_counter()
         # The backward graph may be planned later, under other settings.
         plan.settings = self.settings
+        integers.compute_on_host(plan)
         try:
             plan = pipeline.run(plan, self.graph.options)
         except CompilationError as error:

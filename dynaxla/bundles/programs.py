@@ -19,6 +19,7 @@ from dynaxla.compat.operators import operator_of
 from dynaxla.errors import CompilationError, FallbackError
 from dynaxla.frontend.decompositions import decompositions
 from dynaxla.frontend.importer import import_graph
+from dynaxla.ir import integer_limits, sizes
 from dynaxla.ir.plan import Node, Place, Plan, Segment, Sizing, TensorType, Var
 from dynaxla.lowering.segment import node_at, operand_symbols
 from dynaxla.lowering.table import PORTABLE, RULES
@@ -108,6 +109,14 @@ def version_needed(programs: Iterable[bytes]) -> str:
     return ".".join(map(str, max(map(stablehlo.version_of, programs))))
 
 
+def _check_fits_int64(segment: Segment, sizing: Sizing) -> None:
+    largest = dict.fromkeys(segment.symbols, 0) | dict(sizing.exact + sizing.capacities)
+    for size in integer_limits.expressions(segment):
+        is_constant = sizes.symbols_of(size).isdisjoint(dict(sizing.capacities))
+        if not is_constant and not integer_limits.fit_int64([size], largest):
+            raise BundleError(f"the model computes {size} from sizes, which does not fit in int64")
+
+
 def lower_buckets(
     segment: Segment, traced: Settings, buckets: Mapping[str, list[int]], names: Mapping[str, str]
 ) -> tuple[list[dict[str, Any]], dict[str, bytes]]:
@@ -122,6 +131,7 @@ def lower_buckets(
         used = {symbol: size for symbol, size in chosen.items() if symbol in segment.symbols}
         exact = {s: size for s, size in used.items() if size == 1 or s in segment.exact}
         sizing = Sizing(tuple(exact.items()), tuple(p for p in used.items() if p[0] not in exact))
+        _check_fits_int64(segment, sizing)
         try:
             module = target.lower(segment, sizing, settings)
         except CompilationError as error:

@@ -23,6 +23,11 @@ class Parameter:
     is_operand: bool
     """A tensor or a Scalar, as opposed to a flag, a size or a name."""
 
+    @property
+    def is_range_checked(self) -> bool:
+        """Eager may refuse a number that overflows the dtype. The main operands just wrap."""
+        return self.is_operand and self.name not in ("self", "other")
+
 
 class Operator:
     """Something that a graph calls: an ATen op, a higher-order op or a Python function.

@@ -154,3 +154,18 @@ SELECTIONS = (
     "scalar_tensor",
 )
 """These do no arithmetic, and some of their tensors are not of the result's dtype."""
+
+_FILLS = ("full", "new_full", "full_like", "fill")
+_BOUNDS = ("clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "threshold")
+
+
+def refuses_overflow(name: str, like: torch.Tensor) -> bool:
+    """Whether eager raises for a finite float beyond the range of the result's dtype."""
+    if like.dtype is torch.float64:
+        return False
+    count = like.numel()
+    is_single = name in _FILLS and isinstance(count, int) and count == 1
+    if is_single or name in ("where", "scalar_tensor"):
+        # Eager's shortcut for one element does not check the half-precision types.
+        return like.dtype is torch.float32
+    return name in (*_FILLS, *_BOUNDS, "masked_fill")

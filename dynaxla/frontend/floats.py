@@ -6,6 +6,7 @@ and each op that took it is replaced by its form in `float_forms`, which takes t
 """
 
 import inspect
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from dynaxla.frontend.float_forms import FORMS, SELECTIONS
+from dynaxla.frontend.float_forms import FORMS, SELECTIONS, refuses_overflow
 from dynaxla.ir.plan import leaves, map_leaves
 from dynaxla.options import Options
 
@@ -59,8 +60,17 @@ class _Rewriter:
             return proxy.to(dtype)
         return proxy
 
+    def assert_fits(self, number: fx.Node, dtype: torch.dtype) -> None:
+        size = self.operand(number, torch.float64, cast_tensors=False).abs()
+        overflows = (size > torch.finfo(dtype).max) & (size < math.inf)
+        message = f"value cannot be converted to type {dtype} without overflow"
+        self.call(torch.ops.aten._assert_async.msg, ~overflows, message)
+
     def apply(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], like: Any) -> Any:
         """Emit the form of op `name`, whose result is to be like the tensor `like`."""
+        if refuses_overflow(name, like):
+            for number in filter(_is_changing_float, leaves([args, list(kwargs.values())])):
+                self.assert_fits(number, like.dtype)
         selects = name in SELECTIONS
         # Eager computes in float32 for the narrow floats, and rounds once.
         dtype = like.dtype if selects else torch.promote_types(like.dtype, torch.float32)

@@ -6,17 +6,20 @@ view's strides and offset over the input, whose own may be different.
 
 import operator
 from collections.abc import Iterable
+from typing import Any
 
 from torch import fx
 
 from dynaxla.compat.aot import ViewOfWrittenInput
 from dynaxla.compat.operators import is_operator, operator_of
+from dynaxla.ir import traits
 
 
 def _is_view(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return True
-    return is_operator(node.target) and operator_of(node.target).returns_alias  # type: ignore[arg-type]
+    target: Any = node.target
+    return target is operator.getitem or (
+        is_operator(target) and traits.of(operator_of(target)).view
+    )
 
 
 def _views_between(base: fx.Node, view: fx.Node) -> list[fx.Node] | None:
@@ -32,7 +35,7 @@ def _views_between(base: fx.Node, view: fx.Node) -> list[fx.Node] | None:
 def take_from_inputs(module: fx.GraphModule, views: Iterable[ViewOfWrittenInput]) -> None:
     graph, output = module.graph, module.graph.output_node()
     for position, written, new_value in views:
-        returned = list(output.args[0])  # type: ignore[arg-type]
+        returned: list[Any] = list(output.args[0])  # type: ignore[arg-type]
         chain = _views_between(new_value, returned[position])
         if chain is None:
             continue

@@ -64,15 +64,22 @@ def cast(x: hlo.Operand, dtype: hlo.DType) -> hlo.Value:
 _REAL = ("float", "signed", "unsigned")
 
 
-def fill_value(x: hlo.Operand, dtype: hlo.DType) -> hlo.Value:
-    """`cast` for a Scalar that torch refuses if it overflows; ATen is left to raise that."""
+def require_in_range(x: hlo.Operand, dtype: hlo.DType) -> None:
+    """Leave to ATen a constant Scalar that overflows. `ir.integer_limits` covers changing ones."""
     if isinstance(x, int | float | complex) and dtype.kind in _REAL:
         require(not x.imag, "its value is complex")
         if dtype.is_float:
             fits = not torch.finfo(TORCH_TYPES[dtype]).max < abs(x) < math.inf
         else:
-            fits = dtype.lowest <= x.real <= dtype.highest
+            # torch lets a negative int wrap into an unsigned dtype.
+            wraps = dtype.kind == "unsigned" and isinstance(x, int)
+            fits = (-dtype.highest if wraps else dtype.lowest) <= x.real <= dtype.highest
         require(fits, "its value overflows the dtype")
+
+
+def fill_value(x: hlo.Operand, dtype: hlo.DType) -> hlo.Value:
+    """`cast` for a Scalar that torch refuses if it overflows."""
+    require_in_range(x, dtype)
     return cast(x, dtype)
 
 

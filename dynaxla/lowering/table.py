@@ -181,6 +181,9 @@ def pointwise(
             given = dict(zip(is_operand, args, strict=False)) | kwargs
             operands = {k: v for k, v in given.items() if is_operand[k] and v is not None}
             if computes_in == "result":
+                for parameter in op.operator.parameters:
+                    if parameter.is_range_checked and parameter.name in operands:
+                        promotion.require_in_range(operands[parameter.name], op.dtype)
                 given |= {k: promotion.to_compute(v, op.dtype) for k, v in operands.items()}
             else:
                 dtype = hlo.pred if computes_in == "bool" else promotion.common(*operands.values())

@@ -1,5 +1,6 @@
 """Drop nodes whose results nothing uses."""
 
+import operator
 from collections.abc import Callable
 
 from dynaxla.ir.plan import Graph, Node, Plan, Var, leaves
@@ -8,6 +9,9 @@ from dynaxla.options import Options
 
 def _is_removable(node: Node) -> bool:
     if not node.results or node.traits.mutating or node.traits.random:
+        return False
+    if node.op.function in (operator.lshift, operator.rshift) and isinstance(node.args[1], Var):
+        # A negative count raises, unlike the power of two that stands for the shift in a size.
         return False
     if node.op.is_python:
         return node.results[0].type in (int, float, bool)

@@ -15,6 +15,7 @@ from dynaxla.compiler.service import Observer, SegmentCompiler
 from dynaxla.ir.plan import Node, Plan, Segment
 from dynaxla.runtime import aten, weights
 from dynaxla.runtime.aten import Slots, Step
+from dynaxla.runtime.integers import range_checked
 from dynaxla.runtime.segment import SegmentRunner
 from dynaxla.targets import forks
 
@@ -64,7 +65,7 @@ class Program:
                 compiler = SegmentCompiler(planned, graph.options, observer)
                 self.record.segments.append(compiler.record)
                 runner = SegmentRunner(compiler, plan.settings, plan.parameters)
-                step = wrap(runner)
+                step = range_checked(planned, wrap(runner), runner.run_in_aten)
                 watched: Step = functools.partial(_run_watched, runner, step)
             else:
                 step = watched = aten.step_for(planned, plan.symbols)

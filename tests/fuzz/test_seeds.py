@@ -18,7 +18,8 @@ NEGATION = Case(
 )
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
+# Among them: overlapping writes, products used twice, a warm cache and gradients.
+@pytest.mark.parametrize("seed", [26, 38, 59])
 def test_program_agrees_with_eager(seed):
     assert check(generate(seed)) == ""
 
