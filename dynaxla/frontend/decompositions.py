@@ -79,8 +79,24 @@ def _trilinear(
     return torch.einsum(f"{','.join(terms[:3])}->{terms[3]}", a, b, c).contiguous()
 
 
-@functools.cache
+def _choose_qparams_per_token(x: Tensor, dtype: torch.dtype) -> Any:
+    """A rule would have to return float64 and int64, which torch traces and eager does not give."""
+    if dtype is not torch.int8:
+        return NotImplemented
+    largest = x.abs().amax(-1, keepdim=True)
+    scales = (largest.float() if x.dtype is torch.float16 else largest).clamp(min=1e-5) / 127
+    return scales, torch.zeros_like(scales)
+
+
 def decompositions() -> dict[Any, Callable[..., Any]]:
+    # torch defines this op only once a program imports its module.
+    if late := getattr(torch.ops.quantized_decomposed, "choose_qparams_per_token", None):
+        return _of_aten() | {late.default: _choose_qparams_per_token}
+    return _of_aten()
+
+
+@functools.cache
+def _of_aten() -> dict[Any, Callable[..., Any]]:
     table = torch_decompositions(_FROM_TORCH)
     table = {op: function for op, function in table.items() if operator_of(op).name not in RULES}
     return (

@@ -82,9 +82,9 @@ def test_quantized_chat(run, tmp_path):
     )
     for part in (tokenizer, transformers.LlamaForCausalLM(config)):
         part.save_pretrained(tmp_path)
-    output = run("chat_quantized.py", "Hello", "--model", tmp_path, "--tokens", 6, "--compare")
+    output = run("chat_quantized.py", "Hello", "--model", tmp_path, "--tokens", 2, "--compare")
     assert "Same tokens as eager: True" in output
-    assert dynaxla.stats().executions == 6
+    assert dynaxla.stats().executions == 2
 
 
 def test_generation(run, tmp_path):

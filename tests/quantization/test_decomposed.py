@@ -35,7 +35,7 @@ def round_trips(x, scales, zeros):
     results.append(ops.dequantize_per_channel_group(q, *by_group, x.dtype))
     float8 = 0.01, 0, -448, 448, torch.float8_e4m3fn
     results.append(ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *float8), *float8))
-    results += [part.double() for part in ops.choose_qparams_per_token(x, torch.int8)]
+    results += ops.choose_qparams_per_token(x, torch.int8)
     results.append(ops.fake_quant_per_channel(x.float(), scales[0], zeros[0], 1, -128, 127))
     return *results, ops.convert_element_type.no_fuse(x, torch.float16)
 

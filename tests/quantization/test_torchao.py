@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import dynaxla
-from tests.helpers import on_xla
+from tests.helpers import check, on_xla
 
 quantization = pytest.importorskip("torchao.quantization")
 
@@ -45,6 +45,13 @@ def test_a_linear_layer_at_changing_lengths(scheme):
         torch._dynamo.mark_dynamic(x, 1)
         torch.testing.assert_close(fast(x), model(x))
     assert (dynaxla.stats().xla_compiles, dynaxla.stats().executions) == (1, 2)
+
+
+@torch.no_grad()
+def test_the_unsigned_activations_of_cpus_with_vnni(monkeypatch):
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_vnni_supported", lambda: True)
+    monkeypatch.setattr("torchao.kernel.intmm._cpu_is_amx_tile_supported", lambda: False)
+    check(quantized("int8_dynamic", torch.float32), torch.randn(3, 128))
 
 
 @pytest.mark.parametrize("scheme", ["int8_dynamic", "int4_packed", "float8"])

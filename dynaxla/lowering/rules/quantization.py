@@ -215,15 +215,6 @@ def choose_symmetric_parameters(
     return [scale, hlo.full([1], 128 if dtype is torch.uint8 else 0, hlo.i64)]
 
 
-@rule(*_named("choose_qparams_per_token"))
-def choose_token_parameters(op: Op, x: Value, dtype: torch.dtype) -> list[Value]:
-    require(dtype is torch.int8 and x.dtype.is_float, "it does not quantize floats to int8")
-    largest = hlo.reduce_max(hlo.absolute(x), [x.ndim - 1], True)
-    largest = hlo.widen(largest) if x.dtype is hlo.f16 else largest
-    scales = _step(op, _DIV, hlo.maximum(largest, 1e-5), 127)
-    return [scales, hlo.full(scales.shape, 0, hlo.i64)]
-
-
 @rule(*_named("choose_qparams_per_token_asymmetric"))
 def choose_asymmetric_token_parameters(op: Op, x: Value, dtype: torch.dtype) -> list[Value]:
     require(x.dtype.is_float, "its input is not of floats")
