@@ -27,7 +27,7 @@ def _nodes(nodes: Iterable[Node]) -> Iterator[Node]:
 
 def expressions(segment: Segment) -> list[Size]:
     """Those that it may compute in int64."""
-    found = []
+    found: list[Any] = []
     for node in _nodes(segment.nodes):
         found += node.arguments()
         types = [v.type for v in (*node.reads(), *node.results) if isinstance(v.type, TensorType)]
