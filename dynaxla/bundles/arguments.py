@@ -28,7 +28,7 @@ def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def _is_same_constant(value: Any, fixed: Any) -> bool:
-    if isinstance(value, torch.Tensor) or getattr(value, "ndim", 0):
+    if isinstance(value, torch.Tensor) or getattr(value, "ndim", 0) > 0:
         return False
     both_are_nan = value != value and fixed != fixed
     return both_are_nan or value == fixed

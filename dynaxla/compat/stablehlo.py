@@ -18,9 +18,9 @@ def to_portable(text: str) -> bytes:
         # CHLO's ops have no versions, so they are spelled out in StableHLO's first.
         legalize = "builtin.module(func.func(chlo-legalize-to-stablehlo))"
         passmanager.PassManager.parse(legalize).run(module.operation)
-        legalized = module.operation.get_asm(enable_debug_info=True)
+        legalized = str(module.operation.get_asm(enable_debug_info=True))
         # Without a handler, each version that is too old would print its complaint.
-        with context.attach_diagnostic_handler(lambda diagnostic: True):
+        with context.attach_diagnostic_handler(lambda _: True):  # type: ignore[attr-defined]
             for minor in range(int(newest.split(".")[1])):
                 # Serializing rewrites the module, even if it fails.
                 with contextlib.suppress(ValueError):

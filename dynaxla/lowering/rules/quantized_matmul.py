@@ -77,9 +77,13 @@ def int4_weight_matmul(op: Op, x: Value, packed: Value, group_size: int, scales:
     runs = [(0, outputs - rest, width, neighbours), (outputs - rest, rest, rest, True)]
     products = [
         _int4_blocks(
-            x, hlo.narrow(packed, 0, start, count), hlo.narrow(scales, 1, start, count), *layout
+            x,
+            hlo.narrow(packed, 0, start, count),
+            hlo.narrow(scales, 1, start, count),
+            block,
+            paired,
         )
-        for start, count, *layout in runs
+        for start, count, block, paired in runs
         if count
     ]
     return hlo.concatenate(products, 1)
