@@ -33,7 +33,9 @@ _CUSTOM_CALL = re.compile(r'stablehlo\.custom_call.*loc\("([^"]+)"\)')
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
     """Into the functional ops that AOTAutograd would give the backend."""
-    return program.run_decompositions(exported.composite_decompositions(RULES) | decompositions())
+    return exported.without_effect_tokens(
+        program.run_decompositions(exported.composite_decompositions(RULES) | decompositions())
+    )
 
 
 def _row_major(type_: TensorType) -> TensorType:

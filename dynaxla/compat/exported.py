@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.export._remove_effect_tokens_pass import _remove_effect_tokens
 from torch.utils import _pytree as pytree
 
 TreeSpec = pytree.TreeSpec
@@ -39,3 +40,8 @@ def lowest_sizes(program: ExportedProgram) -> dict[str, int]:
     """By symbol. Tracing assumes two or more, and torch then lets a smaller size through."""
     lowest = {str(symbol): span.lower for symbol, span in program.range_constraints.items()}
     return {name: int(size) if size > 2 else 1 for name, size in lowest.items()}
+
+
+def without_effect_tokens(program: Any) -> Any:
+    """With plain calls of the ops that have an effect, such as linalg's error checks."""
+    return _remove_effect_tokens(program) if program.graph_signature.input_tokens else program

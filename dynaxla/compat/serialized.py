@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dynaxla.compat import lapack
 from dynaxla.compat.xla import Device, LoadedExecutable, compile_options
 
 # Only now: XLA prints a start-up log unless `xla` has been imported first.
@@ -18,5 +19,7 @@ def dump(device: Device, loaded: LoadedExecutable) -> bytes:
 
 
 def load(device: Device, code: bytes, flags: Mapping[str, Any]) -> LoadedExecutable:
+    if lapack.KERNEL_PREFIX.encode() in code:
+        lapack.initialize()
     options = compile_options(flags)
     return device.client.deserialize_executable(code, xla_client.DeviceList((device,)), options)

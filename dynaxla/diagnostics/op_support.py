@@ -9,11 +9,22 @@ from dynaxla.compat.operators import named, operator_of
 from dynaxla.frontend.decompositions import decompositions
 from dynaxla.ir import traits
 from dynaxla.lowering.table import ops_with_rules, rules_for
+from dynaxla.passes import data_dependent
 
 _TARGET = targets.NATIVE[targets.HOST].name
 _NAMESPACES = ("aten", "prims")
 # torch.linalg.svd is aten.linalg_svd.
 _PREFIXES = ("linalg", "fft", "special")
+_RECURRENT = (
+    "Dynamo leaves recurrent layers to eager; "
+    "with torch._dynamo.config.allow_rnn = True they are loops in XLA"
+)
+_CTC = "CTC has no rule, and by default Dynamo breaks the graph at it"
+# torch could decompose these, but never gets to.
+_LEFT_TO_EAGER = {
+    **dict.fromkeys(("aten.lstm", "aten.gru", "aten.rnn_tanh", "aten.rnn_relu"), _RECURRENT),
+    "aten.ctc_loss": _CTC,
+}
 
 
 @dataclass
@@ -29,7 +40,9 @@ def _support(name: str) -> Support:
         function = rules[-1].function
         return Support(name, "lowered", f"by {getattr(function, 'func', function).__module__}")
     op = named(name)
-    if op.function in decompositions():
+    if op.packet in _LEFT_TO_EAGER:
+        return Support(name, "aten", _LEFT_TO_EAGER[op.packet])
+    if op.function in decompositions() or op.function in data_dependent.SPLITS:
         return Support(name, "decomposed", "by dynaxla, into other ops")
     if catalog.is_composite(op.function):
         return Support(name, "decomposed", "by torch, into other ops")
@@ -43,7 +56,7 @@ def _support(name: str) -> Support:
 
 
 def everything_supported() -> list[Support]:
-    decomposed = {operator_of(op).name for op in decompositions()}
+    decomposed = {operator_of(op).name for op in (*decompositions(), *data_dependent.SPLITS)}
     return [_support(name) for name in sorted(ops_with_rules(_TARGET) | decomposed)]
 
 

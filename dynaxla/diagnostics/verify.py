@@ -65,8 +65,8 @@ def difference(got: Any, want: Any, scale: float = 0.0) -> str:
 
 
 def _is_undetermined(node: Node) -> bool:
-    """XLA draws other numbers than eager does, and uninitialized memory holds anything."""
-    return node.seed is not None or node.traits.uninitialized
+    """Random numbers, uninitialized memory and the signs of eigenvectors need not be eager's."""
+    return node.seed is not None or node.traits.uninitialized or node.traits.nonunique
 
 
 def _operand_scale(node: Node, slots: Slots) -> float:

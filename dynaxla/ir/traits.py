@@ -37,6 +37,8 @@ class Traits:
     host: bool = False
     """Bookkeeping on sizes and numbers, which computes no tensor."""
     uninitialized: bool = False
+    nonunique: bool = False
+    """Other results would be as right, as with the signs of eigenvectors."""
     lookup: bool = False
     """Reads only some rows of its first argument."""
     unchecked_indices: bool = False
@@ -146,6 +148,7 @@ _declare(
     prims.empty_permuted prims.empty_strided""",
     uninitialized=True,
 )
+_declare("_linalg_eigh _linalg_svd", nonunique=True)
 _declare("embedding index_select aten.index.Tensor", lookup=True)
 _declare("_unsafe_index _unsafe_index_put", unchecked_indices=True)
 _declare(

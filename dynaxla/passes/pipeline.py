@@ -10,6 +10,7 @@ from dynaxla.passes import (
     costs,
     data_dependent,
     dead_code,
+    error_checks,
     padding,
     partition,
     placement,
@@ -23,6 +24,7 @@ from dynaxla.passes import (
 log = logging.getLogger("dynaxla")
 
 PASSES: list[Callable[[Plan, Options], None]] = [
+    error_checks.drop_tokens,
     data_dependent.count_first,
     write_backs.defer,
     dead_code.remove,

@@ -10,7 +10,8 @@ import json, os, pathlib, sys
 import torch, torch._dynamo
 
 def step(x, w):
-    return (x @ w).tanh().sum()
+    # LAPACK must be initialized even in a process that lowers nothing.
+    return (x @ w).tanh().sum() + torch.det(w + torch.eye(4))
 
 def work():
     w = torch.full((4, 4), 0.1, requires_grad=True)

@@ -228,7 +228,7 @@ def test_ops():
 
     assert statuses("aten::add.Tensor") == statuses("torch.sin") == statuses("sin_") == {"lowered"}
     assert statuses("torch.nn.functional.linear") == {"decomposed"}
-    assert statuses("torch.linalg.eig") == {"aten"}
+    assert statuses("torch.linalg.eig") == statuses("lstm") == statuses("ctc_loss") == {"aten"}
     assert "did you mean softmax" in command("ops", "sofmax", status=1)
     assert {each["status"] for each in as_json("ops")} == {"lowered", "decomposed"}
 

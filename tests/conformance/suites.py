@@ -32,6 +32,8 @@ NONCONTIGUOUS_SAMPLES = 3
 _BUCKETS = [7, 13, 37]
 # Which of several equal elements these point to is unspecified, and few bits give many ties.
 _ARBITRARY_ON_TIES = ("topk", "kthvalue", "mode", "sort", "argsort")
+# The sign, or the complex phase, of each vector that these return is unspecified.
+_ARBITRARY_SIGNS = ("linalg.eigh", "linalg.svd", "svd", "svd_lowrank", "pca_lowrank")
 _FEW_BITS = (torch.float16, torch.bfloat16, torch.bool)
 
 OPS = {info.full_name: info for info in invocations.op_db}
@@ -66,6 +68,15 @@ def _indices_as_values(function):
     return call
 
 
+def _without_signs(function):
+    def call(*args, **kwargs):
+        parts = function(*args, **kwargs)
+        rank = max(part.ndim for part in parts)
+        return [part.abs() if part.ndim == rank else part for part in parts]
+
+    return call
+
+
 def _op_calls(info, device, dtype, count, grad=False):
     supported = info.supported_backward_dtypes if grad else info.supported_dtypes
     if dtype not in supported(torch.device(device).type) or (grad and not info.supports_autograd):
@@ -73,6 +84,8 @@ def _op_calls(info, device, dtype, count, grad=False):
     function = info.get_op()
     if info.name in _ARBITRARY_ON_TIES and dtype in _FEW_BITS:
         function = _indices_as_values(function)
+    if info.name in _ARBITRARY_SIGNS:
+        function = _without_signs(function)
     # torch 2.11 lacks the attribute.
     varies = getattr(info, "has_nondeterministic_output", False)
     has_values = not varies and "empty" not in info.name

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import dynaxla
 from tests.helpers import check, on_xla
 
 EXACT = {"rtol": 0, "atol": 0}
@@ -121,15 +120,6 @@ def test_floats_beyond_every_integer_become_the_lowest():
     """As on x86; C++ leaves it undefined, so eager differs from machine to machine."""
     got = on_xla(lambda x: (x.int(), x.long()))(torch.tensor([NAN, INF, -INF, 1e30]))
     assert [t.unique().tolist() for t in got] == [[-(2**31)], [-(2**63)]]
-
-
-def test_lapack_ops_run_in_aten():
-    def factor(x):
-        return torch.linalg.cholesky_ex(x @ x.T + torch.eye(4))[0] * 2
-
-    x = torch.randn(4, 4)
-    torch.testing.assert_close(on_xla(factor, fallback="allow")(x), factor(x))
-    assert dynaxla.stats().fallback_ops == {"aten.linalg_cholesky_ex.default": 1}
 
 
 def test_denormals_are_flushed_in_arithmetic_but_survive_a_copy():

@@ -76,9 +76,9 @@ def test_nested_compile_region():
 
 def test_branch_with_an_op_that_has_no_rule_runs_in_aten():
     def fn(x):
-        return torch.cond(x.sum() > 0, lambda x: torch.linalg.svdvals(x), lambda x: x.sum(0), (x,))
+        return torch.cond(x.sum() > 0, lambda x: x.matrix_exp(), lambda x: x.sin(), (x,))
 
     fast = on_xla(fn, fallback="allow")
     for x in (torch.rand(3, 3), -torch.rand(3, 3)):
-        assert_same(fast(x), torch.linalg.svdvals(x) if x.sum() > 0 else x.sum(0))
+        assert_same(fast(x), x.matrix_exp() if x.sum() > 0 else x.sin())
     assert dynaxla.stats().fallback_ops["higher_order.cond"] == 2

@@ -37,19 +37,21 @@ def test_graph_break_with_gradients():
 
 def test_independent_fallbacks_share_two_segments():
     def fn(x):
-        return sum(torch.linalg.svdvals(x * k).exp() for k in (0.1, 0.2, 0.3)) + x.sum()
+        return sum(torch.matrix_exp(x * k).exp() for k in (0.1, 0.2, 0.3)) + x.sum()
 
     x = torch.randn(3, 3)
     assert_same(on_xla(fn, fallback="allow")(x), fn(x))
     assert dynaxla.stats().executions == 2
-    assert dynaxla.stats().fallback_ops == {"aten._linalg_svd.default": 3}
+    assert dynaxla.stats().fallback_ops == {"aten.linalg_matrix_exp.default": 3}
 
 
 def test_refused_fallback_names_the_op_and_the_line():
     def fn(x):
-        return torch.linalg.svdvals(x)
+        return torch.matrix_exp(x)
 
-    with pytest.raises(RuntimeError, match=r"(?s)_linalg_svd.*test_interplay.py:\d+: return torch"):
+    with pytest.raises(
+        RuntimeError, match=r"(?s)linalg_matrix_exp.*test_interplay.py:\d+: return torch"
+    ):
         on_xla(fn)(torch.eye(2))
 
 

@@ -90,7 +90,7 @@ def test_hooks_that_torch_traces_find_the_saved_activations():
 def test_saved_activation_reaches_aten_with_its_traced_strides():
     def fn(x, first, _):
         hidden = F.conv2d(x, first).tanh()
-        return hidden.square().sum() + torch.linalg.slogdet(hidden + 9 * torch.eye(6))[1]
+        return hidden.square().sum() + torch.matrix_exp(hidden / 9).sum((2, 3))
 
     args = convnet_inputs()
     got, want = (value_and_grads(f, *args) for f in (on_xla(fn, fallback="allow"), fn))

@@ -43,15 +43,15 @@ def test_values_and_gradients_for_none_some_and_all(name):
     assert dynaxla.stats().xla_compiles <= 4
 
 
-def test_unique_runs_in_aten_and_what_follows_is_bucketed():
+def test_what_follows_unique_is_bucketed():
     def fn(x):
         return x.unique().float().softmax(0)
 
-    fast = on_xla(fn, fallback="allow")
+    fast = on_xla(fn)
     for high in range(1, 12):
         x = torch.randint(0, high, (40,))
         assert_same(fast(x), fn(x))
-    assert dynaxla.stats().xla_compiles == 1
+    assert dynaxla.stats().xla_compiles == 2
 
 
 def test_fifty_counts_from_a_threshold():

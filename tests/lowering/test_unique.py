@@ -1,0 +1,38 @@
+"""`unique` and `bincount`, whose lengths depend on data."""
+
+import pytest
+import torch
+
+from tests.helpers import assert_same, on_xla
+
+BOTH = {"return_inverse": True, "return_counts": True}
+
+
+def test_unique_of_elements_slices_and_runs():
+    def function(x, y):
+        return (
+            x.unique(),
+            x.unique(dim=1, **BOTH),
+            x.unique_consecutive(**BOTH),
+            y.unique(return_counts=True),
+        )
+
+    fast = on_xla(function, dynamic=True, buckets=[32])
+    for columns in (9, 11):
+        x = (
+            torch.randint(-1, 1, (2, columns))
+            + torch.iinfo(torch.int64).max * torch.eye(2, 1).long()
+        )
+        y = torch.tensor([1, torch.nan, -0.0, 0.0, 1, -torch.inf, torch.nan])
+        assert_same(fast(x, y), function(x, y))
+
+
+def test_bincount():
+    def function(x, weights):
+        return x.bincount(minlength=6), x.bincount(weights)
+
+    fast, weights = on_xla(function), torch.randn(4)
+    for x in ([0, 3, 3, 1], [2, 9, 2, 0]):
+        assert_same(fast(torch.tensor(x), weights), function(torch.tensor(x), weights))
+    with pytest.raises(RuntimeError, match="non-negative"):
+        fast(torch.tensor([1, -1, 0, 2]), weights)
