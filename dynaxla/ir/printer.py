@@ -11,7 +11,7 @@ from dynaxla.ir.plan import Graph, Node, Place, Plan, Segment, TensorType, Var
 
 
 def type_text(type_: TensorType | type | None) -> str:
-    """Such as ``float32[s0, 8]``. Strides, offset and device appear only where they are unusual."""
+    """Such as ``float32[s0, 8]``. Strides and offset appear only where they are unusual."""
     if not isinstance(type_, TensorType):
         return type_.__name__ if type_ else "object"
     text = str(type_.dtype).removeprefix("torch.") + str(list(type_.shape))
@@ -19,7 +19,7 @@ def type_text(type_: TensorType | type | None) -> str:
         text += f" strides {list(type_.strides)}"
     if not sizes.same(type_.offset, 0):
         text += f" offset {type_.offset}"
-    return text if type_.device == "cpu" else f"{text} on {type_.device}"
+    return text
 
 
 def _declared(variables: Sequence[Var]) -> str:
@@ -52,7 +52,8 @@ def _node(node: Node, indent: str) -> Iterator[str]:
 
 
 def _segment(segment: Segment) -> Iterator[str]:
-    yield f"  segment {segment.name}: {_argument(segment.inputs)} -> {_argument(segment.outputs)}"
+    signature = f"{_argument(segment.inputs)} -> {_argument(segment.outputs)}"
+    yield f"  segment {segment.name} on {segment.device}: {signature}"
     for name, reason in segment.exact.items():
         yield f"    # {name} is exact: {reason}"
     for node in segment.nodes:

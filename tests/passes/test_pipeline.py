@@ -55,7 +55,7 @@ def test_a_plan_is_logged_as_text(monkeypatch):
     assert logged[-1].splitlines() == [
         "plan f:",
         "  input %0: float32[2, 3]  # x",
-        "  segment f/0: [%0] -> [%1]",
+        "  segment f/0 on cpu: [%0] -> [%1]",
         "    %1: float32[2, 3] = aten.sin.default(%0)",
         "  %2: float32[2] strides [3] offset 1 = aten.select.int(%1, 1, 1)  # host",
         "  return [%2]",
