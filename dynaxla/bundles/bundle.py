@@ -38,6 +38,12 @@ def _buffer_spec(spec: Mapping[str, Any], sizes: Sizes, capacities: Sizes) -> Bu
     return BufferSpec(dtype, targets.HOST, shape, extent, tuple(range(len(shape))))
 
 
+def _result(spec: Mapping[str, Any], sizes: Sizes, buffer: xla.Buffer) -> torch.Tensor:
+    """Only the buffer knows its extent: ``n - m`` is longest where `m` is short of its bucket."""
+    padded = _buffer_spec(spec, sizes, sizes)._replace(extent=tuple(buffer.shape))
+    return transfer.from_xla(padded)(buffer)
+
+
 class Bundle:
     """An exported model. Call it as the model was called; it computes no gradients."""
 
@@ -121,10 +127,7 @@ class Bundle:
         specs = {
             s["result"]: s for s in signature["outputs"] + signature["writes"] if "result" in s
         }
-        outputs = [
-            transfer.from_xla(_buffer_spec(specs[number], sizes, capacities))
-            for number in range(len(specs))
-        ]
+        outputs = [functools.partial(_result, specs[number], sizes) for number in range(len(specs))]
         build = functools.partial(self._compile, program, link.xla_device, threads)
         while True:
             executable = self._executables.get((program["file"], threads), build)

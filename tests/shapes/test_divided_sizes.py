@@ -49,3 +49,14 @@ def test_a_bundle_refuses_a_size_that_makes_a_divisor_zero():
     assert_same(bundle(x), rows(x))
     with pytest.raises(dynaxla.DynaxlaError, match="the bundle needs"):
         bundle(x[:1])
+
+
+def test_a_bundle_cuts_results_that_are_not_longest_at_its_buckets():
+    def halves(x):
+        return x[:, x.shape[1] // 2 :] + 1
+
+    x = torch.randn(3, 12)
+    bundle = dynaxla.export(halves, (x,), dynamic_shapes=[{1: Dim.AUTO}], buckets=[16])
+    for length in (9, 16):
+        x = torch.randn(3, length)
+        assert_same(bundle(x), halves(x))
