@@ -11,6 +11,7 @@ import torch
 
 from dynaxla.compat.operators import Operator
 from dynaxla.ir import sizes, traits
+from dynaxla.ir.freezing import Freezable
 from dynaxla.ir.sizes import Dim, Shape, Size
 from dynaxla.ir.traits import Traits
 from dynaxla.settings import Settings
@@ -35,7 +36,7 @@ class TensorType:
 
 
 @dataclass(eq=False)
-class Var:
+class Var(Freezable):
     """A value of the graph, held in slot `index` at run time.
 
     `type` is a `TensorType`; or int, float or bool for a Python number; or None for anything
@@ -72,7 +73,7 @@ class Place(enum.Enum):
 
 
 @dataclass(eq=False)
-class Node:
+class Node(Freezable):
     """One call. Arguments hold `Var`, `Size`, `Graph`, `Operator` and plain values, or lists."""
 
     op: Operator
@@ -142,7 +143,7 @@ class Node:
 
 
 @dataclass(eq=False)
-class Graph:
+class Graph(Freezable):
     """Nodes in program order: a whole graph, or the body of a branch or loop."""
 
     inputs: list[Var]
@@ -176,7 +177,7 @@ class Cost:
 
 
 @dataclass(eq=False)
-class Segment:
+class Segment(Freezable):
     """Nodes that XLA compiles and runs together."""
 
     name: str
@@ -205,8 +206,8 @@ class Sizing:
 
 
 @dataclass(eq=False)
-class Plan:
-    """Passes work on `graph`; the last of them turn it into `steps`."""
+class Plan(Freezable):
+    """Passes work on `graph`; the last of them turn it into `steps`. Then it is frozen."""
 
     name: str
     graph: Graph

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 
 from dynaxla.ir import verifier
+from dynaxla.ir.freezing import freeze
 from dynaxla.ir.plan import Plan
 from dynaxla.options import Options
 from dynaxla.passes import (
@@ -61,4 +62,4 @@ def run(plan: Plan, options: Options) -> Plan:
         if verifies:
             _verify(plan, f"{each.__module__}.{each.__name__}")
     log.debug("%s", plan)
-    return plan
+    return freeze(plan)

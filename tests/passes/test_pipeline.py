@@ -1,5 +1,8 @@
 """The verifier, the printer, and what the passes make of small graphs."""
 
+import dataclasses
+import pickle
+
 import pytest
 import torch
 
@@ -60,6 +63,20 @@ def test_a_plan_is_logged_as_text(monkeypatch):
         "  %2: float32[2] strides [3] offset 1 = aten.select.int(%1, 1, 1)  # host",
         "  return [%2]",
     ]
+
+
+def test_a_finished_plan_is_frozen_also_when_unpickled():
+    built = planned(lambda x: [torch.cat([x, x]).sin()], torch.ones(2))
+    for plan in (built, pickle.loads(pickle.dumps(built))):
+        assert str(plan) == str(built)
+        [segment], node = plan.segments, plan.graph.nodes[0]
+        records = {"name": plan, "nodes": plan.graph, "sizing": segment, "place": node}
+        for field, record in (records | {"type": node.results[0]}).items():
+            with pytest.raises(dataclasses.FrozenInstanceError, match=field):
+                setattr(record, field, None)
+        for container in (plan.steps, plan.symbols, segment.exact, node.args[0], node.kwargs):
+            with pytest.raises(TypeError):
+                container.clear()
 
 
 def test_writes_to_inputs_come_last_and_read_old_values():
