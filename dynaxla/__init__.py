@@ -28,15 +28,21 @@ __all__ = [
     "VerificationError",
     "explain",
     "export",
+    "from_jax",
     "load",
+    "register_lowering",
     "reset_stats",
     "stats",
+    "to_jax",
 ]
 
 _NEED_TORCH = {
     "explain": "dynaxla.diagnostics.explain",
     "export": "dynaxla.bundles.exporting",
+    "from_jax": "dynaxla.interop.jax_in_torch",
     "load": "dynaxla.bundles.bundle",
+    "register_lowering": "dynaxla.interop.user_rules",
+    "to_jax": "dynaxla.interop.torch_in_jax",
 }
 
 

@@ -65,6 +65,8 @@ def dynaxla(
     log.debug("traced %s in %.3f s; plan cache: %s", frame.name, graph.seconds, graph.plan_cache)
     events.count("graphs")
     records.live.add(graph)
+    for add_guards in records.before_guards:
+        add_guards(graph)
     records.announce(graph)
     recompiles.note_graph(graph)
     return compiled

@@ -24,6 +24,7 @@ LAYERS = [
     {"runtime"},
     {"diagnostics"},
     {"backend", "bundles"},
+    {"interop"},
     {"cli"},
     {"__init__", "__main__"},
 ]

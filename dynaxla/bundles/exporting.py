@@ -106,7 +106,7 @@ class _Exporter:
         self.positional, self.keywords = _parameters(program)
         self.returns = trees.describe(program.call_spec.out_spec, itertools.count())
         self.program = programs.decompose(program)
-        self.plan = programs.plan_for(self.program, name)
+        self.plan = programs.plan_for(self.program.graph_module, name)
         [self.segment] = self.plan.segments
         self.weights: dict[str, torch.Tensor] = {}
         self.weight_names: dict[Any, str] = {}

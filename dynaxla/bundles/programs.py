@@ -77,9 +77,9 @@ def _is_unbacked(plan: Plan, node: Node) -> bool:
     return any(plan.symbols[name].unbacked for name in node.shape_symbols() & plan.symbols.keys())
 
 
-def plan_for(program: ExportedProgram, name: str) -> Plan:
+def plan_for(module: torch.fx.GraphModule, name: str) -> Plan:
     """A Plan with one segment, which takes and returns row-major tensors."""
-    plan = import_graph(program.graph_module, name)
+    plan = import_graph(module, name)
     # The signature fixes every dtype and device, and these would pull their operands out of XLA.
     plan.graph.nodes = [
         n for n in plan.graph.nodes if n.op.packet != "aten._assert_tensor_metadata"

@@ -18,6 +18,7 @@ import dynaxla
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo, TensorType, Var
 from dynaxla.lowering import table
+from dynaxla.lowering.segment import Module
 from dynaxla.options import Options
 from dynaxla.settings import Settings
 
@@ -96,10 +97,24 @@ def _op_names(nodes: Iterable[Node]) -> Iterator[str]:
             yield from _op_names(graph.nodes)
 
 
+def foreign_rules(segment: Segment) -> list[tuple[tuple[str, str], str]]:
+    """The fingerprints of the rules from outside the package that the segment uses."""
+    names = set(_op_names(segment.nodes))
+    return sorted(item for item in table.fingerprints().items() if item[0][0] in names)
+
+
+def foreign_parts(segment: Segment, module: Module) -> dict[str, str]:
+    """What a foreign rule computes shows only in its module, so that stands for the arguments."""
+    _, _, functions = module.text.partition("\n")
+    return {
+        "graph": digest(" ".join(_op_names(segment.nodes))),
+        "rules": digest(repr([foreign_rules(segment), module.checks]) + functions),
+    }
+
+
 def segment_parts(segment: Segment) -> dict[str, str]:
     """Digests of the ops with their constants, of every tensor's type, and of foreign rules."""
-    walk, names = _Walk(), set(_op_names(segment.nodes))
-    foreign = sorted(item for item in table.fingerprints().items() if item[0][0] in names)
+    walk, foreign = _Walk(), foreign_rules(segment)
     graph = digest(walk.text(segment))
     return {
         "graph": graph,

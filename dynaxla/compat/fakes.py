@@ -7,7 +7,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._guards import tracing
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensorMode, fake_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -35,3 +35,8 @@ class Sandbox:
     def active(self) -> Iterator[None]:
         with _disable_current_modes(), tracing(None), enable_python_dispatcher(), self.mode:
             yield
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Also under the wrappers of functionalization and `torch.func`."""
+    return fake_tensor.is_fake(tensor)

@@ -125,3 +125,14 @@ def angle_reads_sign_bit() -> bool:
     """Whether the angle of -0.0 is pi, as in newer versions of torch, or 0."""
     with _disable_current_modes():
         return bool(torch.tensor(-0.0, dtype=torch.float32, device="cpu").angle())
+
+
+def resolve(op: Any) -> Any:
+    """The overload or packet for a `custom_op`, or a name such as ``lib::op``; else None."""
+    if isinstance(op, str):
+        path = op.removeprefix("torch.ops.").replace("::", ".").split(".")
+        op = torch.ops
+        for name in path:
+            op = getattr(op, name, None)
+    op = getattr(op, "_opoverload", op)
+    return op if isinstance(op, OpOverload | OpOverloadPacket) else None

@@ -5,6 +5,7 @@ import functools
 import logging
 import re
 import time
+from typing import Any
 
 from dynaxla import events, hlo, targets
 from dynaxla.cache import entry, keys
@@ -33,6 +34,14 @@ class ExecutableBuilder:
     def _segment_parts(self) -> dict[str, str]:
         return keys.segment_parts(self.segment)
 
+    @functools.cached_property
+    def _has_foreign_rules(self) -> bool:
+        return bool(keys.foreign_rules(self.segment))
+
+    def _flags(self, variant: Variant) -> dict[str, Any]:
+        foreign = self.target.foreign_flags if self._has_foreign_rules else {}
+        return self.target.flags(variant.settings) | foreign
+
     def build(self, variant: Variant) -> Executable:
         record, start = ExecutableRecord(variant), time.perf_counter()
         device = self.target.xla_device(self.segment.device, variant.threads)
@@ -52,11 +61,14 @@ class ExecutableBuilder:
         self, record: ExecutableRecord, device: xla.Device
     ) -> tuple[xla.LoadedExecutable, tuple[hlo.Check, ...]]:
         segment, variant, cache = self.segment, record.variant, disk.current()
-        flags = self.target.flags(variant.settings)
+        flags = self._flags(variant)
         machine = self.target.key_parts(device) | {"threads": str(variant.threads)}
         parts = keys.parts(
             self._segment_parts, variant.sizing, variant.settings, self.options, machine, flags
         )
+        module = self._lower(variant) if self._has_foreign_rules else None
+        if module:
+            parts |= keys.foreign_parts(segment, module)
         record.key = entry.key_of(parts)
         found, record.miss = cache.load(record.key)
         if found:
@@ -70,7 +82,7 @@ class ExecutableBuilder:
                 return loaded, tuple(hlo.Check(*check) for check in found.header.checks)
         if not record.miss and (events.listeners or log.isEnabledFor(logging.DEBUG)):
             record.miss = cache.explain_miss(segment.name, parts)
-        module = self._lower(variant)
+        module = module or self._lower(variant)
         loaded = self._compile(module, variant, device)
         try:
             code = serialized.dump(device, loaded)
@@ -94,7 +106,7 @@ class ExecutableBuilder:
     ) -> xla.LoadedExecutable:
         segment = self.segment
         try:
-            loaded = xla.compile_module(device, module.text, self.target.flags(variant.settings))
+            loaded = xla.compile_module(device, module.text, self._flags(variant))
         except Exception as error:
             found = _LOCATION.search(str(error))
             culprit = node_at(segment, found[0]).describe() if found else _extent(segment)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -83,6 +84,8 @@ class GraphRecord:
 
 live: weakref.WeakSet[GraphRecord] = weakref.WeakSet()
 """The graphs that came from Dynamo and that it still holds."""
+before_guards: list[Callable[[GraphRecord], None]] = []
+"""Each is called with a new graph while Dynamo still takes guards for it."""
 
 
 def announce(graph: GraphRecord) -> None:

@@ -8,7 +8,7 @@ from dynaxla.compat import catalog
 from dynaxla.compat.operators import named, operator_of
 from dynaxla.frontend.decompositions import decompositions
 from dynaxla.ir import traits
-from dynaxla.lowering.table import ops_with_rules, rules_for
+from dynaxla.lowering.table import USER_RULES, ops_with_rules, rules_for
 from dynaxla.passes import data_dependent
 
 _TARGET = targets.NATIVE[targets.HOST].name
@@ -36,6 +36,8 @@ class Support:
 
 
 def _support(name: str) -> Support:
+    if name in USER_RULES:
+        return Support(name, "lowered", f"by {USER_RULES[name].function}")
     if rules := rules_for(name, _TARGET):
         function = rules[-1].function
         return Support(name, "lowered", f"by {getattr(function, 'func', function).__module__}")
@@ -55,6 +57,10 @@ def _support(name: str) -> Support:
     return Support(name, "aten", "it has no rule, so it runs between XLA segments")
 
 
+def _is_library(namespace: str) -> bool:
+    return namespace not in ("torch", *_PREFIXES) and bool(catalog.overload_names(namespace))
+
+
 def everything_supported() -> list[Support]:
     decomposed = {operator_of(op).name for op in (*decompositions(), *data_dependent.SPLITS)}
     return [_support(name) for name in sorted(ops_with_rules(_TARGET) | decomposed)]
@@ -66,7 +72,7 @@ def look_up(query: str) -> list[Support]:
     if ".".join(words) in ops_with_rules(_TARGET):
         return [_support(".".join(words))]
     namespace = "aten"
-    if words[0] in _NAMESPACES and len(words) > 1:
+    if len(words) > 1 and (words[0] in _NAMESPACES or _is_library(words[0])):
         namespace, *words = words
     elif words[0] in ("torch", "F", "Tensor", *_PREFIXES):
         words = ["_".join(words[-2:]) if {*words[-2:-1]} & {*_PREFIXES} else words[-1]]

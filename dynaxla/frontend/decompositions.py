@@ -16,7 +16,7 @@ from dynaxla.compat.operators import operator_of, torch_decompositions
 from dynaxla.compat.symbolic import check_index
 from dynaxla.lowering import all_rules  # noqa: F401
 from dynaxla.lowering.arguments import aten
-from dynaxla.lowering.table import RULES
+from dynaxla.lowering.table import RULES, USER_RULES
 from dynaxla.targets.cpu.tracing import TRACING_CORRECTIONS
 
 _FROM_TORCH = [
@@ -89,10 +89,11 @@ def _choose_qparams_per_token(x: Tensor, dtype: torch.dtype) -> Any:
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
+    table = _of_aten()
     # torch defines this op only once a program imports its module.
     if late := getattr(torch.ops.quantized_decomposed, "choose_qparams_per_token", None):
-        return _of_aten() | {late.default: _choose_qparams_per_token}
-    return _of_aten()
+        table = table | {late.default: _choose_qparams_per_token}
+    return {op: form for op, form in table.items() if operator_of(op).name not in USER_RULES}
 
 
 @functools.cache

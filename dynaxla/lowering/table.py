@@ -22,7 +22,7 @@ from dynaxla.ir.sizes import Dim, Shape
 from dynaxla.lowering import numerics, promotion
 
 # What these ask for is already in the traced type of the result.
-_IMPLIED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit")
+IMPLIED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -90,7 +90,7 @@ class Rule:
                 positional.append(value)
             elif name in self.keywords:
                 keywords[name] = value
-            elif name not in _IMPLIED:
+            elif name not in IMPLIED:
                 require(value == parameter.default, f"its rule does not take {name}")
         return self.function(op, *positional, **keywords)
 
@@ -98,18 +98,20 @@ class Rule:
 PORTABLE = "portable"
 RULES: dict[str, Rule] = {}
 """The portable rules, by op."""
-TABLE: dict[str, dict[str, Rule]] = {PORTABLE: RULES}
+USER_RULES: dict[str, Rule] = {}
+"""Those from `register_lowering`, which come before any other on every target."""
+TABLE: dict[str, dict[str, Rule]] = {PORTABLE: RULES, "user": USER_RULES}
 """All rules, by target and op."""
 
 
 def rules_for(name: str, target: str) -> list[Rule]:
-    """The target's own rule and the portable one, as far as they exist."""
-    tables = [TABLE.get(key, {}) for key in dict.fromkeys([target, PORTABLE])]
+    """The user's rule, the target's own and the portable one, as far as they exist."""
+    tables = [TABLE.get(key, {}) for key in dict.fromkeys(["user", target, PORTABLE])]
     return [table[name] for table in tables if name in table]
 
 
 def ops_with_rules(target: str) -> set[str]:
-    return {*RULES, *TABLE.get(target, ())}
+    return {*RULES, *USER_RULES, *TABLE.get(target, ())}
 
 
 def fingerprints() -> dict[tuple[str, str], str]:

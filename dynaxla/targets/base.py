@@ -41,6 +41,8 @@ class Target:
         hlo.round_products,
         hlo.detach_overlapping_updates,
     )
+    foreign_flags: ClassVar[dict[str, Any]] = {}
+    """For a module with code from elsewhere, which does not avoid XLA's traps as our rules do."""
     alignment: ClassVar[int] = 0
     """If not zero, XLA reads host memory in place where it starts at a multiple of this."""
 

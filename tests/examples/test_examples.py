@@ -96,3 +96,23 @@ def test_generation(run, tmp_path):
     assert "Same tokens as eager: True" in output
     assert dynaxla.stats().executions >= 48
     assert dynaxla.stats().xla_compiles <= 8
+
+
+def test_training_through_an_ode_solver(run):
+    first, *_, last = map(
+        float, re.findall(r"loss (\S+)", run("train_through_ode.py", "--steps", 25))
+    )
+    assert last < 0.2 * first
+    assert (dynaxla.stats().xla_compiles, dynaxla.stats().executions) == (2, 50)
+
+
+def test_fine_tuning_with_optax(run, tmp_path):
+    tokenizer = pretrained(transformers.AutoTokenizer, MINILM)
+    config = transformers.BertConfig(
+        hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
+    )
+    for part in (tokenizer, transformers.BertModel(config)):
+        part.save_pretrained(tmp_path)
+    output = run("finetune_with_optax.py", "--model", tmp_path, "--steps", 50, "--rate", 0.01)
+    assert "Right on 8 of 8" in output
+    assert difference(output) < 1e-4

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -44,6 +44,11 @@ class CPU(Target):
     # A modest processor with a few cores.
     cost_model = CostModel(flops=100e9, weight_bytes=10e9, activation_bytes=30e9)
     hlo_passes = (*Target.hlo_passes, fusion.store_shared_values, scheduling.finish_leaves_early)
+    # JAX leaves it to XLA to split a long sum, and writes a maximum that must keep its NaN.
+    foreign_flags: ClassVar[dict[str, Any]] = {
+        "xla_disable_hlo_passes": "cse_barrier_expander",
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    }
     alignment = 64
 
     def flags(self, settings: Settings) -> dict[str, Any]:

@@ -1,0 +1,104 @@
+"""Run Python while Dynamo traces, and add guards of our own."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.comptime import comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import GlobalSource, GlobalStateSource
+from torch._guards import Guard
+
+
+def _guard_identity(variable: Any) -> None:
+    """Dynamo guards only a function's code, which closures over other values share."""
+    if variable.source is None:
+        raise TypeError(f"{variable.python_type_name()} objects must be made outside the graph")
+    install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+
+
+def _closure(tracer: Any, variable: Any) -> types.FunctionType:
+    cells = variable.closure.items if variable.closure else ()
+    contents = [_value(tracer, tracer.output.side_effects.load_cell(cell)) for cell in cells]
+    function = types.FunctionType(
+        variable.get_code(), variable.f_globals, closure=tuple(map(types.CellType, contents))
+    )
+    function.__defaults__ = variable.defaults and _value(tracer, variable.defaults)
+    function.__kwdefaults__ = variable.kwdefaults and _value(tracer, variable.kwdefaults)
+    return function
+
+
+def _value(tracer: Any, variable: Any) -> Any:
+    """The Python object that `variable` stands for, with the guards that keep it so."""
+    variable, value = variable.realize(), functools.partial(_value, tracer)
+    if isinstance(variable, variables.SymNodeVariable):
+        return variable.evaluate_expr(tracer.output)
+    if isinstance(variable, variables.TensorVariable):
+        raise TypeError("a JAX function cannot close over a tensor; pass it as an argument")
+    if type(variable) in (variables.TupleVariable, variables.ListVariable):
+        return variable.python_type()(map(value, variable.items))
+    if isinstance(variable, variables.ConstDictVariable) and variable.python_type() is dict:
+        return {value(key.vt): value(item) for key, item in variable.items.items()}
+    if isinstance(variable, variables.NestedUserFunctionVariable):
+        return _closure(tracer, variable)
+    if isinstance(variable, variables.UserMethodVariable):
+        return types.MethodType(variable.fn, value(variable.obj))
+    if isinstance(variable, variables.FunctoolsPartialVariable):
+        keywords = {name: value(item) for name, item in variable.keywords.items()}
+        return functools.partial(value(variable.func), *map(value, variable.args), **keywords)
+    if isinstance(variable, variables.UserFunctionVariable) and variable.source is not None:
+        _guard_identity(variable)
+        return variable.fn
+    if isinstance(variable, variables.UserDefinedObjectVariable):
+        _guard_identity(variable)
+        return variable.value
+    return variable.as_python_constant()
+
+
+def _variable(tracer: Any, value: Any) -> Any:
+    if type(value) is tuple:
+        return variables.TupleVariable([_variable(tracer, item) for item in value])
+    if isinstance(value, type) and value.__module__ != "builtins":
+        # Dynamo makes instances only of a class that it can find again.
+        name = tracer.output.install_global_by_id("___dynaxla_class", value)
+        return variables.VariableTracker.build(tracer, value, GlobalSource(name))
+    return variables.VariableTracker.build(tracer, value)
+
+
+def _evaluate(context: Any) -> None:
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    function = tracer.symbolic_locals["function"].as_python_constant()
+    result = function(*_value(tracer, tracer.symbolic_locals["args"]))
+    tracer.symbolic_locals["result"] = _variable(tracer, result)
+
+
+def while_tracing(function: Callable[..., Any], *args: Any) -> Any:
+    """For code that Dynamo traces: call `function` now, and make its result a constant.
+
+    Unlike `assume_constant_result`, this takes symbolic numbers, and guards closures.
+    """
+    result = None
+    comptime(_evaluate)
+    return result
+
+
+def add_guard(holds: Callable[[], bool], text: str) -> None:
+    """Have the frame being compiled be traced again once `holds` returns False."""
+
+    def build(builder: Any, guard: Guard) -> None:
+        add = builder.guard_manager.root.add_lambda_guard
+        try:
+            add(lambda _locals: holds(), [text], None)
+        except TypeError:
+            # Older versions of torch take no stack.
+            add(lambda _locals: holds(), [text])
+
+    install_guard(Guard(GlobalStateSource(), build))
+
+
+def forget(code: types.CodeType) -> None:
+    """Drop all that Dynamo has compiled for this code."""
+    torch._dynamo.eval_frame.reset_code(code)

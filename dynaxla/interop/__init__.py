@@ -1,0 +1,1 @@
+"""JAX functions inside torch graphs, and torch modules inside JAX."""
