@@ -30,6 +30,7 @@ __all__ = [
     "export",
     "from_jax",
     "load",
+    "preview",
     "register_lowering",
     "reset_stats",
     "stats",
@@ -41,6 +42,7 @@ _NEED_TORCH = {
     "export": "dynaxla.bundles.exporting",
     "from_jax": "dynaxla.interop.jax_in_torch",
     "load": "dynaxla.bundles.bundle",
+    "preview": "dynaxla.diagnostics.preview",
     "register_lowering": "dynaxla.interop.user_rules",
     "to_jax": "dynaxla.interop.torch_in_jax",
 }

@@ -9,6 +9,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from dynaxla.compat import required  # noqa: F401
+from dynaxla.diagnostics.preview import Previewer
 from dynaxla.diagnostics.reporter import Reporter
 from dynaxla.diagnostics.verify import Verifier
 from dynaxla.lowering import table
@@ -25,7 +26,7 @@ from dynaxla.compiler import disk, records
 from dynaxla.compiler.records import GraphRecord
 from dynaxla.diagnostics import recompiles, repro
 from dynaxla.errors import CompilationError
-from dynaxla.frontend import integers
+from dynaxla.frontend import integers, shard_globs
 from dynaxla.frontend import pipeline as frontend
 from dynaxla.frontend.decompositions import decompositions
 from dynaxla.frontend.importer import import_graph
@@ -53,7 +54,10 @@ def dynaxla(
     log.debug("received %s (%s:%d) from Dynamo", frame.name, frame.file, frame.line)
 
     frontend.rewrite_dynamo_graph(module, resolved)
-    planner = _Planner(graph, dynamo.input_names(module))
+    names = dynamo.input_names(module)
+    if resolved.shard:
+        names = shard_globs.checked_names(module, names, resolved)
+    planner = _Planner(graph, names)
     obstacle = aot_cache.obstacle(module, example_inputs) if disk.is_on(resolved) else "it is off"
     tag = None if obstacle else planner.cache_tag(module)
     compiled = aot.trace(
@@ -133,6 +137,8 @@ class _Planner:
         graph = self.graph
 
         def checked(runner: SegmentRunner) -> Step:
+            if graph.options.preview:
+                return Previewer(runner)
             return Verifier(runner, graph) if graph.options.verify else runner
 
         return Program(plan, graph, Reporter(graph), checked)

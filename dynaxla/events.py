@@ -23,6 +23,11 @@ class Stats:
     disk_hits: int = 0
     executions: int = 0
     """Runs of an XLA segment."""
+    uploaded_bytes: int = 0
+    """Copied to the devices that the options `device` and `mesh` name, weights included."""
+    downloaded_bytes: int = 0
+    weight_uploads: int = 0
+    """Times that a parameter or buffer was copied there."""
     fallback_ops: dict[str, int] = field(default_factory=dict)
     """Calls that ran in ATen, by op. Views, host steps, seeds and write-backs do not count."""
     delegated_ops: dict[str, int] = field(default_factory=dict)
@@ -66,6 +71,11 @@ def noting_failure() -> Iterator[None]:
 def count(counter: str) -> None:
     with _lock:
         _totals[counter] += 1
+
+
+def add(counter: str, amount: int) -> None:
+    with _lock:
+        _totals[counter] += amount
 
 
 def count_op(counter: str, op: str) -> None:

@@ -1,5 +1,6 @@
 """Validated options: ``torch.compile(options=...)`` over ``DYNAXLA_<OPTION>`` over defaults."""
 
+import ast
 import difflib
 import os
 import re
@@ -17,6 +18,9 @@ _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 _BYTES = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 
+_DEVICE = re.compile(r"[a-z][a-z0-9_]*(:\d+)?")
+
+PREVIEW = "(preview)"
 DEFAULT_CACHE_SIZE = 2 << 30
 DEFAULT_MAX_EXECUTABLES = 512
 
@@ -31,6 +35,12 @@ class Options:
     verify: bool = False
     cache: bool = True
     repro_dir: str = ""
+    device: str = ""
+    mesh: tuple[tuple[str, int], ...] = ()
+    shard: tuple[tuple[str, tuple[tuple[str, ...], ...]], ...] = ()
+    """Each glob, with the mesh's axes for each leading axis of the tensors that it matches."""
+    preview: bool = False
+    """Set by `dynaxla.preview` alone, through the key `PREVIEW`."""
 
     def affecting_code(self) -> str:
         """The options that belong in a cache key."""
@@ -87,6 +97,72 @@ def _buckets(value: Any) -> tuple[int, ...]:
     return tuple(sizes)
 
 
+def _device(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool) or not _DEVICE.fullmatch(_plain(value)):
+        raise ValueError("the name of a PJRT platform, such as 'tpu', 'cuda', 'cuda:1' or 'cpu'")
+    return re.sub(r"^gpu\b", "cuda", _plain(value))
+
+
+def _mapping(value: Any, expected: str) -> Mapping[str, Any]:
+    """A variable holds it as Python or JSON would write it."""
+    try:
+        found = ast.literal_eval(value.replace("null", "None")) if isinstance(value, str) else value
+    except (SyntaxError, ValueError):
+        found = value
+    if not isinstance(found, Mapping) or not all(isinstance(key, str) and key for key in found):
+        raise ValueError(expected)
+    return found
+
+
+def _mesh(value: Any) -> tuple[tuple[str, int], ...]:
+    expected = "a dict from axis names to positive sizes, such as {'data': 2, 'model': 4}"
+    axes = _mapping({} if value is None else value, expected)
+    for name, size in axes.items():
+        if (
+            not re.fullmatch(r"[\w-]+", name, re.ASCII)
+            or not str(size).isdecimal()
+            or not int(size)
+        ):
+            raise ValueError(expected)
+    return tuple((name, int(size)) for name, size in axes.items())
+
+
+def _shard(value: Any) -> tuple[tuple[str, tuple[tuple[str, ...], ...]], ...]:
+    expected = "a dict from globs to mesh axes, such as {'*up.weight': ('model', None)}"
+
+    def listed(items: Any) -> tuple[Any, ...]:
+        return () if items is None else tuple(items) if _is_listing(items) else (items,)
+
+    globs = _mapping({} if value is None else value, expected)
+    found = tuple((glob, tuple(map(listed, listed(axes)))) for glob, axes in globs.items())
+    if not all(isinstance(name, str) for _, axes in found for names in axes for name in names):
+        raise ValueError(expected)
+    return found
+
+
+def _is_listing(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str)
+
+
+def _with_known_axes(options: Options) -> Options:
+    known = [name for name, _ in options.mesh]
+    if options.shard and not known:
+        raise OptionError("option 'shard' needs the option 'mesh', such as {'data': 2, 'model': 4}")
+    for glob, axes in options.shard:
+        used = [name for names in axes for name in names]
+        for name in used:
+            if name not in known:
+                raise OptionError(
+                    f"option 'shard' splits {glob!r} over {name!r}, which is no axis of the mesh; "
+                    f"its axes are {', '.join(known)}"
+                )
+            if used.count(name) > 1:
+                raise OptionError(f"option 'shard' splits {glob!r} over {name!r} twice")
+    return options
+
+
 def parse_folder(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or "\0" in os.fsdecode(value):
         raise ValueError("the path of a folder")
@@ -119,6 +195,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "verify": _flag,
     "cache": _flag,
     "repro_dir": parse_folder,
+    "device": _device,
+    "mesh": _mesh,
+    "shard": _shard,
 }
 _VARIABLES = (
     *(f"DYNAXLA_{name.upper()}" for name in _PARSERS),
@@ -186,8 +265,11 @@ def resolve(given: Mapping[str, Any] | None = None, mode: str | None = None) -> 
         raise OptionError(f"unknown mode {mode!r}; torch's modes are {', '.join(_MODES)}")
     if given is not None and not isinstance(given, Mapping):
         raise OptionError(f"options must be a dict, such as {{'verify': True}}, not {given!r}")
-    explicit = {}
+    explicit: dict[str, Any] = {}
     for name, value in (given or {}).items():
+        if name == PREVIEW:
+            explicit["preview"] = True
+            continue
         if name not in _PARSERS:
             nearest = _nearest(_plain(name), _PARSERS)
             raise OptionError(
@@ -199,4 +281,4 @@ def resolve(given: Mapping[str, Any] | None = None, mode: str | None = None) -> 
         raise OptionError("option 'buckets' contradicts shapes='exact'; give only one of them")
     if "buckets" in explicit:
         explicit["shapes"] = "bucket"
-    return Options(**(_from_environment() | explicit))
+    return _with_known_axes(Options(**(_from_environment() | explicit)))

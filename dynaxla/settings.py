@@ -19,6 +19,8 @@ class Settings:
     convolution_precision: str = "ieee"
     cpu_capability: str = torch.backends.cpu.get_cpu_capability()
     """Fixed for a process, as by ATEN_CPU_CAPABILITY. It decides how torch packs int4 weights."""
+    fused_attention: bool = False
+    """The target has a library's attention kernel, and may use it."""
 
     @staticmethod
     def traced() -> "Settings":

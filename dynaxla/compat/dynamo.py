@@ -3,6 +3,7 @@
 All of it is for diagnostics, so a hook that this torch lacks gives an empty answer.
 """
 
+import copy
 import functools
 import inspect
 import os
@@ -159,3 +160,46 @@ def is_compiled(function: object) -> bool:
         or hasattr(function, "_torchdynamo_orig_callable")
         or getattr(function, "_compiled_call_impl", None) is not None
     )
+
+
+@_or_else(dict)
+def traced_variables() -> dict[str, Any]:
+    """The arguments and closure of the frame being compiled."""
+    return dict(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().f_locals)
+
+
+def is_outermost_frame() -> bool:
+    """Whether ``torch.compile`` called the frame being compiled, and no part of a broken one."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_compile":
+        frame = frame.f_back
+    while frame and frame.f_code.co_name != "compile_wrapper":
+        is_torch = frame.f_code.co_filename.startswith(_TORCH)
+        if not is_torch or frame.f_code.co_name in ("forward", "inner"):
+            return False
+        frame = frame.f_back
+    return frame is not None
+
+
+def uncompiled(function: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """What was given to ``torch.compile``, and with which `dynamic` and dynaxla `options`."""
+    if isinstance(function, torch._dynamo.OptimizedModule):
+        return function._orig_mod, _compiled_with(function.dynamo_ctx)
+    wrapper = getattr(function, "_compiled_call_impl", None) or function
+    if not hasattr(wrapper, "_torchdynamo_orig_callable"):
+        return function, {}
+    # The copy of a module that was compiled in place shares its state, and is not compiled.
+    original = wrapper._torchdynamo_orig_callable if wrapper is function else copy.copy(function)
+    if owner := getattr(function, "__self__", None):
+        original = functools.partial(original, owner)
+    context = inspect.getclosurevars(wrapper).nonlocals.get("self")
+    return original, _compiled_with(context)
+
+
+@_or_else(dict)
+def _compiled_with(context: Any) -> dict[str, Any]:
+    backend = context.callback
+    while not isinstance(backend, torch._TorchCompileWrapper):
+        backend = getattr(backend, "_torchdynamo_orig_backend", None) or backend.__wrapped__
+    ours = backend.kwargs if backend.compiler_name == "dynaxla" else {}
+    return {"dynamic": backend.dynamic, "options": ours.get("options") or {}}

@@ -52,6 +52,10 @@ class Holders:
         # Autograd refers to a tensor that needs a gradient; such a one cannot be exported.
         if not tensor.requires_grad and tensor._use_count() > 1:
             return False
+        return self.are_all_aliases(tensor)
+
+    def are_all_aliases(self, tensor: torch.Tensor) -> bool:
+        """Leaves open whether `tensor` itself has been exported."""
         storage = tensor.untyped_storage()
         # One use is that of the storage's Python object.
         key, uses = storage._cdata, torch._C._storage_Use_Count(storage._cdata) - 1

@@ -2,12 +2,15 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 # Imported for its side effect of quieting XLA's start-up log; jaxlib would import it anyway.
 import jax  # noqa: F401
+import numpy as np
 from jaxlib import _jax, xla_client
+
+from dynaxla.compat.pjrt import Mesh, MeshExecutable
 
 Client = Any
 Device = Any
@@ -17,15 +20,15 @@ ResultMaker = Any
 
 buffer_from_dlpack = _jax.dlpack_managed_tensor_to_buffer
 buffer_to_dlpack = _jax.buffer_to_dlpack_managed_tensor
-"""Waits until the buffer is computed."""
+"""Waits until the buffer is computed, or has the stream wait that it is given."""
 
 
-def make_cpu_client(threads: int) -> Client:
+def make_cpu_client(threads: int, devices: int = 1, asynchronous: bool = False) -> Client:
     """A client of our own, which JAX's backend and settings never touch."""
     before = os.environ.get("PJRT_NPROC")
     os.environ["PJRT_NPROC"] = str(threads)
     try:
-        return xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+        return xla_client.make_cpu_client(asynchronous=asynchronous, num_devices=devices)
     finally:
         if before is None:
             del os.environ["PJRT_NPROC"]
@@ -33,33 +36,27 @@ def make_cpu_client(threads: int) -> Client:
             os.environ["PJRT_NPROC"] = before
 
 
-def start_cuda_plugin() -> bool:
-    """Load JAX's CUDA plugin as JAX would, without starting a backend of JAX's."""
-    from jax._src import xla_bridge
-
-    xla_bridge._discover_and_register_pjrt_plugins()
-    if not xla_client.pjrt_plugin_loaded("cuda"):
-        return False
-    if not xla_client.pjrt_plugin_initialized("cuda"):
-        xla_client.initialize_pjrt_plugin("cuda")
-    return True
-
-
-def make_cuda_client(index: int) -> Client:
-    """A client for one GPU. It takes memory as it needs it, and leaves the rest to torch."""
-    options: Any = {"platform_name": "cuda", "visible_devices": [index], "preallocate": False}
-    return xla_client.make_c_api_client("cuda", options)
-
-
-def compile_options(flags: Mapping[str, Any]) -> Any:
+def compile_options(device: Device, flags: Mapping[str, Any]) -> Any:
     options = xla_client.CompileOptions()
     options.env_option_overrides = list(flags.items())
+    if isinstance(device, Mesh):
+        device.configure(options)
+    elif device.id:
+        options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
     return options
 
 
+def load_on(
+    device: Device, flags: Mapping[str, Any], load: Callable[..., Any], program: str | bytes
+) -> LoadedExecutable:
+    """`load` is a method of the client, and `device` may be a `Mesh`."""
+    devices = device.devices if isinstance(device, Mesh) else (device,)
+    loaded = load(program, xla_client.DeviceList(devices), compile_options(device, flags))
+    return MeshExecutable(loaded, device) if isinstance(device, Mesh) else loaded
+
+
 def compile_module(device: Device, text: str, flags: Mapping[str, Any]) -> LoadedExecutable:
-    options = compile_options(flags)
-    return device.client.compile_and_load(text, xla_client.DeviceList((device,)), options)
+    return load_on(device, flags, device.client.compile_and_load, text)
 
 
 def execute(

@@ -31,6 +31,7 @@ class Observer(Protocol):
 class SegmentCompiler:
     def __init__(self, segment: Segment, options: Options, observer: Observer) -> None:
         self.record = SegmentRecord(segment)
+        self.options = options
         self._observer = observer
         self._ladder = Ladder(segment, options)
         self._builder = ExecutableBuilder(segment, options)
@@ -48,6 +49,7 @@ class SegmentCompiler:
             sizings = [v.sizing for v in existing if (v.threads, v.settings) == (threads, settings)]
             with self._ladder_lock:
                 sizing = self._ladder.choose({n: values[n] for n in self.segment.sizing}, sizings)
+            sizing = self._builder.target.fit(self.segment, sizing, settings)
             variant = Variant(sizing, threads, settings)
             try:
                 return self._executables.get(

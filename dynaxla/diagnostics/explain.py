@@ -1,7 +1,7 @@
 """A report on one call."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -89,6 +89,13 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     anything else is compiled with ``backend="dynaxla"`` first. Nothing is reset.
     """
     compiled = fn if dynamo.is_compiled(fn) else torch.compile(fn, backend="dynaxla")
+    return Explanation(*observe(compiled, args, kwargs))
+
+
+def observe(
+    compiled: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, list[GraphRecord], list[tuple[str, str]]]:
+    """The result of a call, the graphs that it ran, and the graph breaks that it met."""
     calls_before = {graph: graph.calls for graph in list(records.live)}
     breaks_before = len(dynamo.all_breaks())
     new: list[GraphRecord] = []
@@ -99,4 +106,4 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         events.listeners.remove(listener)
     candidates = sorted({*calls_before, *new}, key=lambda graph: graph.started)
     ran = [graph for graph in candidates if graph.calls > calls_before.get(graph, 0)]
-    return Explanation(result, ran, dynamo.all_breaks()[breaks_before:])
+    return result, ran, dynamo.all_breaks()[breaks_before:]

@@ -100,7 +100,8 @@ class Verifier:
             segment, name=f"{segment.name} (verify)", outputs=self.observed
         )
         unlisted = Reporter(GraphRecord(graph.frame, graph.options))
-        return SegmentRunner(SegmentCompiler(opened, graph.options, unlisted), self.runner.settings)
+        compiler = SegmentCompiler(opened, graph.options, unlisted)
+        return type(self.runner)(compiler, self.runner.settings)
 
     def _probed(self, before: Slots) -> Slots:
         slots = list(before)

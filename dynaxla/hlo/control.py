@@ -17,6 +17,8 @@ def check(holds: Value, message: str, error: type[Exception] = RuntimeError) -> 
     """Have the call raise `error` unless `holds` is true everywhere but in the padding."""
     current = builder()
     current.checks.append(Check(error.__name__, message, current.location))
+    if current.block is current.main:
+        current.conditions.append(holds)
     so_far = failure_so_far()
     first = eq(so_far, 0) & ~reduce_min(holds, range(holds.ndim))
     current.failure = where(first, len(current.checks), so_far)

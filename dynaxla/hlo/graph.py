@@ -155,6 +155,8 @@ class Builder:
         """The true value of each symbol, as an int64 scalar."""
         self.function_numbers = itertools.count()
         self.checks: list[Check] = []
+        self.conditions: list[Value] = []
+        """What must hold, for each check that is outside all branches and loops."""
         self.failure: Value | None = None
         """An int32 scalar: zero, or one more than the index of the first check that failed."""
 

@@ -136,6 +136,8 @@ class Node(Freezable):
         """Whether it advances one of torch's random number generators (RNG)."""
         if self.traits.random:
             return self.seed is None
+        if rate := self.traits.random_unless_zero:
+            return self.op.bind(self.args, self.kwargs)[rate] != 0
         return any(node.uses_rng for graph in self.subgraphs() for node in graph.nodes)
 
     def describe(self) -> str:

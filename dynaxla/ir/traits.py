@@ -24,6 +24,8 @@ MultiplyAdds = Callable[[Sequence[Shape], Shape], Dim]
 class Traits:
     random: bool = False
     """Reads or advances the state of a random number generator."""
+    random_unless_zero: str = ""
+    """The parameter, if there is one, without which it draws nothing."""
     mutating: bool = False
     view: bool = False
     """Its results share memory with its first argument."""
@@ -177,11 +179,11 @@ _declare(
 )
 _declare("convolution", multiply_adds=_convolution)
 _declare("convolution_backward", multiply_adds=_convolution_backward)
-# torch tags attention as random for the sake of its dropout, which the rules decline.
 _declare(
     """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention""",
     random=False,
+    random_unless_zero="dropout_p",
     multiply_adds=_attention,
 )
 _declare(

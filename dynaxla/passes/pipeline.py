@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 
+from dynaxla import targets
 from dynaxla.ir import verifier
 from dynaxla.ir.freezing import freeze
 from dynaxla.ir.plan import Plan
@@ -54,6 +55,7 @@ def _verify(plan: Plan, after: str) -> None:
 
 
 def run(plan: Plan, options: Options) -> Plan:
+    plan.target = plan.target or targets.requested(options)
     verifies = always_verify or options.verify
     if verifies:
         _verify(plan, "the import")

@@ -57,8 +57,10 @@ class _Placer:
 
     def _try(self, node: Node) -> frozenset[str]:
         target = targets.for_node(self.plan, node)
-        if not rules_for(node.op.name, target.name):
+        if not rules_for(node.op.name, target.rules):
             raise Unsupported("it has no rule")
+        if targets.spans_devices(node):
+            raise Unsupported("it changes the device")
         if node.results and not any(isinstance(v.type, TensorType) for v in node.results):
             raise Unsupported("its result is not a strided tensor of known size")
         if not (node.shape_symbols() | node.stride_symbols()) <= self.known_symbols:

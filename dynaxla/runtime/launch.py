@@ -2,7 +2,7 @@
 
 import builtins
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -28,8 +28,16 @@ class CheckFailed(Exception):
         return (kind if is_error else RuntimeError)(self.check.message)  # type: ignore[misc]
 
 
+def read_failure(after_outputs: Sequence[xla.Buffer]) -> int:
+    return to_tensor(after_outputs[-1]).item()  # type: ignore[return-value]
+
+
 def launch(
-    name: str, executable: Executable, buffers: list[xla.Buffer], outputs: Sequence[FromXla]
+    name: str,
+    executable: Executable,
+    buffers: list[xla.Buffer],
+    outputs: Sequence[FromXla],
+    read_failure: Callable[[Sequence[xla.Buffer]], int] = read_failure,
 ) -> list[torch.Tensor]:
     if (loaded := executable.loaded) is None:
         raise Unloaded
@@ -38,8 +46,8 @@ def launch(
         results = xla.execute(loaded, buffers, executable.result_makers)
         events.count("executions")
         executable.record.runs += 1
-        if executable.checks and (failure := to_tensor(results[-1]).item()):
-            raise CheckFailed(executable.checks[int(failure) - 1])
+        if executable.checks and (failure := read_failure(results[len(outputs) :])):
+            raise CheckFailed(executable.checks[failure - 1])
         return [convert(result) for convert, result in zip(outputs, results, strict=False)]
     except RuntimeError as error:
         if _OUT_OF_MEMORY.search(str(error)):

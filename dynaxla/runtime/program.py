@@ -16,6 +16,7 @@ from dynaxla.ir.plan import Node, Plan, Segment
 from dynaxla.runtime import aten, weights
 from dynaxla.runtime.aten import Slots, Step
 from dynaxla.runtime.integers import range_checked
+from dynaxla.runtime.remote import runner_type
 from dynaxla.runtime.segment import SegmentRunner
 from dynaxla.targets import forks
 
@@ -64,7 +65,7 @@ class Program:
             if isinstance(planned, Segment):
                 compiler = SegmentCompiler(planned, graph.options, observer)
                 self.record.segments.append(compiler.record)
-                runner = SegmentRunner(compiler, plan.settings, plan.parameters)
+                runner = runner_type(planned)(compiler, plan.settings, plan.parameters)
                 step = range_checked(planned, wrap(runner), runner.run_in_aten)
                 watched: Step = functools.partial(_run_watched, runner, step)
             else:

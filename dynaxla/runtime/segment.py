@@ -1,7 +1,7 @@
 """Run one segment: find its executable, pass tensors in, check for errors, take tensors out."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,8 @@ from dynaxla.lowering.promotion import NUMBER_TYPES
 from dynaxla.lowering.segment import node_at, operand_symbols, padded_sizes
 from dynaxla.runtime import address_cache, aten, transfer
 from dynaxla.runtime.aten import Slots
-from dynaxla.runtime.launch import CheckFailed, Unloaded, launch
+from dynaxla.runtime.host_replay import replay_on_host
+from dynaxla.runtime.launch import CheckFailed, Unloaded, launch, read_failure
 from dynaxla.runtime.transfer import BufferSpec, FromXla, Link, ToXla
 from dynaxla.settings import Settings
 
@@ -36,6 +37,7 @@ class _Call:
     outputs: list[FromXla]
     symbol_slots: list[int]
     symbols_to_xla: ToXla
+    read_failure: Callable[[Sequence[xla.Buffer]], int] = read_failure
 
 
 class SegmentRunner:
@@ -77,11 +79,18 @@ class SegmentRunner:
             return
         if call.symbol_slots:
             buffers.append(call.symbols_to_xla([slots[index] for index in call.symbol_slots]))
-        self.target.wait_for_torch(self.segment.device)
+        self.target.before_execution(self.segment.device)
         try:
-            results = launch(self.segment.name, call.executable, buffers, call.outputs)
+            results = launch(
+                self.segment.name, call.executable, buffers, call.outputs, call.read_failure
+            )
         except Unloaded:
             self._prepare(slots)
+            self(slots)
+            return
+        except torch.OutOfMemoryError:
+            if not self.target.make_room():
+                raise
             self(slots)
             return
         except CheckFailed as failure:
@@ -92,7 +101,10 @@ class SegmentRunner:
                 slots[index] = result
             return
         # Eager's own error is the better one.
-        self._replay(slots)
+        if self.segment.device == targets.HOST:
+            self._replay(slots)
+        else:
+            replay_on_host(self.segment, slots)
         raise error
 
     def sizing_for(self, slots: Slots) -> Sizing:
@@ -127,11 +139,12 @@ class SegmentRunner:
             return transfer.to_xla(BufferSpec.of(var.type, values, padded), link)
 
         inputs = [(p, var) for p, var in enumerate(segment.inputs) if var not in cached.weights]
+        outputs = [BufferSpec.of(var.tensor, values, padded) for var in segment.outputs]
         return _Call(
             executable,
             cached.weight_buffers,
             [(position, var.index, to_xla(var)) for position, var in inputs],
-            [transfer.from_xla(BufferSpec.of(v.tensor, values, padded)) for v in segment.outputs],
+            [transfer.from_xla(spec, self.target.to_tensor) for spec in outputs],
             [segment.symbols[s].var.index for s in operand_symbols(segment.symbols, sizing)],
             transfer.numbers_to_xla(torch.int64, segment.device, link),
         )

@@ -12,7 +12,7 @@ import torch
 
 from dynaxla import hlo
 from dynaxla.compat import xla
-from dynaxla.compat.tensors import from_dlpack, has_memory, is_freed, is_lazy_zero
+from dynaxla.compat.tensors import has_memory, is_freed, is_lazy_zero
 from dynaxla.ir import sizes
 from dynaxla.ir.layout import dense_strides
 from dynaxla.ir.plan import TensorType
@@ -69,8 +69,7 @@ class BufferSpec(NamedTuple):
         return placed._replace(strides=known(type_.strides), offset=known([type_.offset])[0])
 
 
-def to_tensor(buffer: xla.Buffer) -> torch.Tensor:
-    return from_dlpack(xla.buffer_to_dlpack(buffer))
+to_tensor = Target.to_tensor
 
 
 def numbers_to_xla(dtype: torch.dtype, device: str, link: Link) -> ToXla:
@@ -114,7 +113,7 @@ def to_xla(spec: BufferSpec, link: Link) -> ToXla:
     return share if list(order) == sorted(order) and not dtype.is_complex else permute
 
 
-def from_xla(spec: BufferSpec) -> FromXla:
+def from_xla(spec: BufferSpec, to_tensor: FromXla = to_tensor) -> FromXla:
     """The tensor gets its true sizes and its traced strides, and is never a view."""
     shape, extent, offset = spec.shape, spec.extent, spec.offset
     stored_strides = dense_strides(extent, spec.order)

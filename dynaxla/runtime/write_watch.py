@@ -8,7 +8,8 @@ The barrier cannot guard memory that is written behind torch's back: shared memo
 NumPy, a file mapping or XLA owns, and memory of which NumPy or a DLPack consumer holds a view. A
 private file mapping, as from safetensors, is moved into torch's own memory once. The others are
 hashed on every check, which is never wrong but reads all their bytes. Only a write through a bare
-address that was taken before `watch` goes unnoticed.
+address taken before `watch` goes unnoticed, or through an earlier DLPack export of a frozen
+`Parameter` itself.
 
 torch 2.13 fails an internal assertion on a write to a guarded storage that has been resized, unless
 something tripped the barrier before the resize.
@@ -63,7 +64,10 @@ def _arm(tensor: torch.Tensor, holders: Holders) -> _Barrier | None:
             return barrier
         barrier.epoch = None
         counts = (*copy_on_write.use_counts(tensor), storage.resizable())
-        if counts != barrier.known_holders and not holders.are_all_tensors(tensor):
+        # In training, autograd holds even a frozen parameter, which would look like an export.
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        is_private = holders.are_all_aliases if is_parameter else holders.are_all_tensors
+        if counts != barrier.known_holders and not is_private(tensor):
             return None
         barrier.known_holders = counts
         if not copy_on_write.arm(tensor):

@@ -1,15 +1,28 @@
 """All that differs by device. No module outside this package asks which device it is on."""
 
+import functools
 from collections.abc import Iterable
 
 from dynaxla.errors import DynaxlaError, require
 from dynaxla.ir.plan import Node, Plan, TensorType
+from dynaxla.options import Options
 from dynaxla.targets.base import Target
 from dynaxla.targets.cpu.target import CPU
-from dynaxla.targets.cuda import CUDA
+from dynaxla.targets.cuda.target import CUDA
+from dynaxla.targets.pjrt.platforms import Plugin
+from dynaxla.targets.pjrt.target import Remote
 from dynaxla.targets.portable import Portable
 
-__all__ = ["HOST", "NATIVE", "Target", "device_of", "for_node", "named"]
+__all__ = [
+    "HOST",
+    "NATIVE",
+    "Target",
+    "device_of",
+    "for_node",
+    "named",
+    "requested",
+    "spans_devices",
+]
 
 HOST = "cpu"
 """The device of Python's numbers, and of the scalars that may accompany any other tensors."""
@@ -18,8 +31,26 @@ NATIVE: dict[str, Target] = {target.name: target for target in (CPU(), CUDA())}
 _BY_NAME = NATIVE | {Portable.name: Portable()}
 
 
+@functools.cache
 def named(name: str) -> Target:
-    return _BY_NAME[name]
+    """A remote one's name says all about it, as in ``pjrt tpu data=2 model=4``."""
+    if name in _BY_NAME:
+        return _BY_NAME[name]
+    _, device, *axes = name.split()
+    mesh = tuple((axis.partition("=")[0], int(axis.partition("=")[2])) for axis in axes)
+    platform = device.partition(":")[0]
+    # The CPU stands in for an accelerator, and its own forms would not partition.
+    compiler = _BY_NAME[Portable.name] if platform == HOST else NATIVE.get(platform)
+    return Remote(name, device, mesh, compiler or Plugin(platform))
+
+
+def requested(options: Options) -> str:
+    """The name of the target that the options ask for, if they ask for one."""
+    if options.preview and not options.mesh and options.device.partition(":")[0] in NATIVE:
+        return options.device.partition(":")[0]
+    if not options.device and not options.mesh:
+        return ""
+    return " ".join(["pjrt", options.device or HOST, *(f"{a}={n}" for a, n in options.mesh)])
 
 
 def _devices(node: Node) -> Iterable[str]:
@@ -31,6 +62,13 @@ def device_of(node: Node) -> str:
     return next((device for device in _devices(node) if device != HOST), HOST)
 
 
+def spans_devices(node: Node) -> bool:
+    """Only a scalar on the host may accompany the tensors of another device."""
+    read = [v for v in node.reads() if isinstance(v.type, TensorType)]
+    placed = [*node.results, *(v for v in read if v.tensor.shape or v.tensor.device != HOST)]
+    return len({v.type.device for v in placed if isinstance(v.type, TensorType)}) > 1
+
+
 def for_node(plan: Plan, node: Node) -> Target:
     """Where the node would execute. Raises `Unsupported` if its tensors have no values."""
     device = device_of(node)
@@ -40,4 +78,12 @@ def for_node(plan: Plan, node: Node) -> Target:
         raise DynaxlaError(
             f"dynaxla runs on {known}, but {node.describe()} has tensors on {device}"
         )
-    return named(plan.target or kind)
+    target = named(plan.target or kind)
+    if isinstance(target, Remote) and kind != HOST:
+        if target.platform == kind and not target.mesh:
+            return NATIVE[kind]
+        raise DynaxlaError(
+            "the options 'device' and 'mesh' are for tensors on the CPU, "
+            f"but {node.describe()} has tensors on {device}"
+        )
+    return target

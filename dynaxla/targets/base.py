@@ -8,8 +8,9 @@ import torch
 
 from dynaxla import hlo
 from dynaxla.compat import serialized, xla
-from dynaxla.compat.tensors import fills_uninitialized, to_dlpack
-from dynaxla.errors import require
+from dynaxla.compat.pjrt import Axes
+from dynaxla.compat.tensors import fills_uninitialized, from_dlpack, to_dlpack
+from dynaxla.errors import Unsupported, require
 from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo, TensorType
 from dynaxla.lowering import segment as lowering
 from dynaxla.lowering.promotion import HLO_TYPES
@@ -27,17 +28,35 @@ class CostModel:
     activation_bytes: float
 
 
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """What one executable needs on each of its devices, in bytes."""
+
+    device: str
+    capacity: int
+    arguments: int
+    """Weights included."""
+    results: int
+    temporaries: int
+
+    @property
+    def total(self) -> int:
+        return self.arguments + self.results + self.temporaries
+
+
 class Target:
     """One kind of device: how code for it is lowered, compiled and given its operands.
 
     A `device` argument is torch's name for where the tensors live, such as ``cuda:1``.
     """
 
-    name: ClassVar[str]
+    name: str
+    """As a Plan has it."""
+    rules: str
     """Its key in the rule table."""
     dtypes: ClassVar[frozenset[torch.dtype]] = frozenset(HLO_TYPES)
-    cost_model: ClassVar[CostModel]
-    hlo_passes: ClassVar[Sequence[Callable[[hlo.Block], None]]] = (
+    cost_model: CostModel
+    hlo_passes: Sequence[Callable[[hlo.Block], None]] = (
         hlo.round_products,
         hlo.detach_overlapping_updates,
     )
@@ -74,10 +93,18 @@ class Target:
         for var in (*node.reads(), *node.results):
             if isinstance(var.type, TensorType):
                 require(var.type.dtype in self.dtypes, f"XLA is not given {var.type.dtype}")
-        return lowering.try_lowering(node, symbols, self.name, settings)
+        return lowering.try_lowering(node, symbols, self.rules, settings)
+
+    def fit(self, segment: Segment, sizing: Sizing, settings: Settings) -> Sizing:
+        """The sizing to compile for, where the buckets suggest `sizing`."""
+        return sizing
 
     def lower(self, segment: Segment, sizing: Sizing, settings: Settings) -> lowering.Module:
-        return lowering.lower(segment, sizing, self.name, settings, self.hlo_passes)
+        return lowering.lower(segment, sizing, self.rules, settings, self.hlo_passes)
+
+    def memory_without_hardware(self, text: str, settings: Settings, mesh: Axes = ()) -> Memory:
+        """Compile for a typical device of this kind. Raises `Unsupported` if that cannot be."""
+        raise Unsupported("XLA gives them without the hardware only for CUDA")
 
     def xla_device(self, device: str, threads: int) -> xla.Device:
         raise NotImplementedError
@@ -96,8 +123,16 @@ class Target:
         """`tensor` is dense."""
         return xla.buffer_from_dlpack(to_dlpack(tensor), xla_device, None)
 
-    def wait_for_torch(self, device: str) -> None:
-        """Called before each execution."""
+    @staticmethod
+    def to_tensor(buffer: xla.Buffer) -> torch.Tensor:
+        return from_dlpack(xla.buffer_to_dlpack(buffer))
+
+    def before_execution(self, device: str) -> None:
+        """Called once the operands are ready."""
+
+    def make_room(self) -> bool:
+        """Free what torch has cached on the device. Return whether there was any."""
+        return False
 
     def rng_state(self, device: str) -> torch.Tensor:
         return torch.get_device_module(device).get_rng_state(device)

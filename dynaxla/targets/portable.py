@@ -10,7 +10,7 @@ from dynaxla.targets.cpu.target import CPU
 class Portable(CPU):
     """Where dynaxla itself runs such a program, it does so on the CPU."""
 
-    name = "portable"
+    name = rules = "portable"
     hlo_passes = Target.hlo_passes
 
     def flags(self, settings: Settings) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 
 import dynaxla
 from dynaxla import targets
@@ -18,7 +19,7 @@ from dynaxla.options import Options
 from dynaxla.passes import pipeline
 from dynaxla.runtime import transfer
 from dynaxla.settings import Settings
-from dynaxla.targets import cuda
+from dynaxla.targets.cuda import client
 
 
 def plan_on(device, fn, *shapes, dtype=torch.float32):
@@ -26,7 +27,7 @@ def plan_on(device, fn, *shapes, dtype=torch.float32):
     with FakeTensorMode():
         module = make_fx(fn)(*(torch.empty(shape, dtype=dtype) for shape in shapes))
     for node in module.graph.nodes:
-        if isinstance(value := node.meta.get("val"), torch.Tensor):
+        for value in filter(torch.is_tensor, tree_leaves(node.meta.get("val"))):
             value.fake_device = torch.device(device)
     return pipeline.run(import_graph(module, "test"), Options())
 
@@ -106,10 +107,10 @@ def test_other_devices_are_refused_by_name(device):
 def test_a_missing_plugin_says_what_to_install(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(dynaxla.DynaxlaError, match=r"pip install 'jax\[cuda1\d\]'"):
-        cuda._device.__wrapped__(0)
+        client._client.__wrapped__()
 
 
 def test_rocm_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(dynaxla.DynaxlaError, match="ROCm"):
-        cuda._device.__wrapped__(0)
+        client._client.__wrapped__()

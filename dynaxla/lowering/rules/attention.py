@@ -67,6 +67,8 @@ class Attention:
         scale: float | None,
     ) -> "Attention":
         mask = None if mask is None else _grouped_mask(mask, query, key)
+        if scale is None and isinstance(head := query.shape[-1], int) and head:
+            scale = 1 / math.sqrt(head)
         factor = 1 / hlo.sqrt(hlo.as_value(query.shape[-1], hlo.f64)) if scale is None else scale
         factor = hlo.as_value(factor, query.dtype.widened)
         return Attention(_grouped(query, key.shape[1]), key, value, mask, causal, factor)

@@ -40,7 +40,7 @@ def _device(threads: int) -> xla.Device:
 
 
 class CPU(Target):
-    name = "cpu"
+    name = rules = "cpu"
     # A modest processor with a few cores.
     cost_model = CostModel(flops=100e9, weight_bytes=10e9, activation_bytes=30e9)
     hlo_passes = (*Target.hlo_passes, fusion.store_shared_values, scheduling.finish_leaves_early)

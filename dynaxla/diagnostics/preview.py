@@ -1,0 +1,144 @@
+"""What another device would be given, worked out from CPU tensors."""
+
+import dataclasses
+import functools
+import inspect
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from dynaxla import targets
+from dynaxla.compat import dynamo
+from dynaxla.compiler.buckets import Ladder
+from dynaxla.compiler.records import ExecutableRecord, GraphRecord, Variant
+from dynaxla.diagnostics import explain
+from dynaxla.errors import CompilationError, OptionError, Unsupported
+from dynaxla.ir.plan import Segment
+from dynaxla.lowering.segment import StaysExact
+from dynaxla.options import PREVIEW, resolve
+from dynaxla.passes.padding import with_exact
+from dynaxla.runtime import aten
+from dynaxla.runtime.aten import Slots
+from dynaxla.runtime.remote import with_shardings
+from dynaxla.runtime.segment import SegmentRunner
+from dynaxla.targets.base import Memory
+
+_TARGETS = ("cpu", "cuda", "tpu")
+_MIB = 1 << 20
+
+
+class Previewer:
+    """Takes a `SegmentRunner`'s place: it notes what would be compiled, and computes in ATen."""
+
+    def __init__(self, runner: SegmentRunner) -> None:
+        self._record, self._options = runner.compiler.record, runner.compiler.options
+        self._target, self._settings = runner.target, runner.settings
+        segment = self._record.segment
+        self._steps = [aten.step_for(node, segment.symbols) for node in segment.nodes]
+
+    def __call__(self, slots: Slots) -> None:
+        self._note_executable(slots)
+        computed = list(slots)
+        for step in self._steps:
+            step(computed)
+        for var in self._record.segment.outputs:
+            slots[var.index] = computed[var.index]
+
+    def _note_executable(self, slots: Slots) -> None:
+        segment, target, start = self._record.segment, self._target, time.perf_counter()
+        traced = with_shardings(self._settings, segment, self._options, slots)
+        settings = target.settings(traced, target.unguarded())
+        values = {name: slots[segment.symbols[name].var.index] for name in segment.sizing}
+        sizing = target.fit(segment, Ladder(segment, self._options).choose(values, []), settings)
+        try:
+            target.lower(segment, sizing, settings)
+        except StaysExact as needed:
+            self._record.segment = with_exact(segment, needed)
+            self._note_executable(slots)
+            return
+        # An earlier preview's sizes are of no interest to this one.
+        self._record.executables.clear()
+        variant, seconds = Variant(sizing, 0, settings), time.perf_counter() - start
+        self._record.executables.append(ExecutableRecord(variant, seconds=seconds))
+
+
+class Preview(explain.Explanation):
+    """An `Explanation` for another device. `memory` has XLA's figures, by segment."""
+
+    def __init__(
+        self, target: str, result: Any, ran: list[GraphRecord], breaks: list[tuple[str, str]]
+    ) -> None:
+        super().__init__(result, ran, breaks)
+        self.target = target
+        self.memory: dict[str, Memory] = {}
+        self._why_no_memory = ""
+        for segment, variant in self._modules:
+            try:
+                name, found = segment.name, _memory(segment, variant)
+            except Unsupported as reason:
+                self._why_no_memory = str(reason)
+                break
+            while name in self.memory:
+                name += "'"
+            self.memory[name] = found
+
+    def _lines(self) -> Iterator[str]:
+        yield f"preview for {self.target}"
+        # Nothing was compiled, so there is no origin to report.
+        lines = super()._lines()
+        yield from (line for line in lines if not line.startswith("    executable"))
+        yield ""
+        if self._why_no_memory:
+            yield f"no memory figures: {self._why_no_memory}"
+        for name, memory in self.memory.items():
+            parts = dataclasses.asdict(memory)
+            listed = (f"{parts[k] / _MIB:,.1f} of {k}" for k in parts if k not in _OF_THE_DEVICE)
+            verdict = "fits" if memory.total <= memory.capacity else "does not fit"
+            yield (
+                f"memory of {name}: {memory.total / _MIB:,.1f} MiB ({', '.join(listed)}); "
+                f"{verdict} in the {memory.capacity / _MIB:,.0f} MiB of an {memory.device}"
+            )
+
+
+_OF_THE_DEVICE = ("device", "capacity")
+
+
+def _memory(segment: Segment, variant: Variant) -> Memory:
+    target = targets.named(segment.target)
+    text = target.lower(segment, variant.sizing, variant.settings).text
+    try:
+        return target.memory_without_hardware(text, variant.settings)
+    except RuntimeError as error:
+        raise CompilationError(f"XLA could not compile {segment.name}\n{error}") from error
+
+
+@functools.cache
+def _isolation() -> dict[str, Any]:
+    """Keeps previews from using up the function's recompilations, where torch can."""
+    can = "isolate_recompiles" in inspect.signature(torch.compile).parameters
+    return {"isolate_recompiles": True} if can else {}
+
+
+def preview(target: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Preview:
+    """Report what ``fn(*args, **kwargs)`` would give to "cpu", "cuda" or "tpu", as `explain` does.
+
+    The tensors are CPU tensors, and the call is made once, in ATen. A result of ``torch.compile``
+    keeps its options, a mesh included.
+    """
+    device = resolve({"device": target}).device if isinstance(target, str | torch.device) else ""
+    if device.partition(":")[0] not in _TARGETS:
+        known = ", ".join(map(repr, _TARGETS))
+        raise OptionError(f"preview's target must be one of {known}, not {target!r}")
+    original, stated = dynamo.uncompiled(fn)
+    # A preview lists each fallback, where the option would stop at the first.
+    ours = {"device": device, "fallback": "allow", PREVIEW: True}
+    compiled = torch.compile(
+        original,
+        backend="dynaxla",
+        dynamic=stated.get("dynamic"),
+        options={**stated.get("options", {}), **ours},
+        **_isolation(),
+    )
+    return Preview(device, *explain.observe(compiled, args, kwargs))

@@ -1,0 +1,1 @@
+"""The forms of rules that only XLA:GPU has."""

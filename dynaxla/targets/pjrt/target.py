@@ -1,0 +1,72 @@
+"""Execute on devices with memory of their own, while the tensors stay on the CPU."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from dynaxla.compat import pjrt, xla
+from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo
+from dynaxla.lowering import segment as lowering
+from dynaxla.settings import Settings
+from dynaxla.targets.base import Memory, Target, Unguarded
+from dynaxla.targets.pjrt import host_arrays, platforms, sharding
+
+
+class Remote(Target):
+    """`compiler` says how code is made for the platform; this adds the copies and the mesh."""
+
+    def __init__(self, name: str, device: str, mesh: pjrt.Axes, compiler: Target) -> None:
+        self.name = name
+        self.platform, _, index = device.partition(":")
+        self.mesh = mesh
+        self.compiler = compiler
+        self.rules = compiler.rules
+        self.cost_model = compiler.cost_model
+        self.hlo_passes = (*([sharding.leave_flags_apart] if mesh else []), *compiler.hlo_passes)
+        self._first = int(index or 0)
+
+    def flags(self, settings: Settings) -> dict[str, Any]:
+        return self.compiler.flags(settings)
+
+    def precisions(self) -> tuple[str, str]:
+        return self.compiler.precisions()
+
+    def settings(self, traced: Settings, unguarded: Unguarded) -> Settings:
+        settings = self.compiler.settings(traced, unguarded)
+        # The partitioner cannot split a library's call.
+        return dataclasses.replace(settings, fused_attention=False) if self.mesh else settings
+
+    def try_lowering(
+        self, node: Node, symbols: Mapping[str, SymbolInfo], settings: Settings
+    ) -> frozenset[str]:
+        return self.compiler.try_lowering(node, symbols, settings)
+
+    def fit(self, segment: Segment, sizing: Sizing, settings: Settings) -> Sizing:
+        return sharding.divisible(segment, sizing, settings, self.mesh) if self.mesh else sizing
+
+    def lower(self, segment: Segment, sizing: Sizing, settings: Settings) -> lowering.Module:
+        module = super().lower(segment, sizing, settings)
+        if not self.mesh:
+            return module
+        shardings = sharding.of_buffers(segment, sizing, settings, self.mesh)
+        text = sharding.annotated(module.text, self.mesh, shardings)
+        return dataclasses.replace(module, text=text)
+
+    def memory_without_hardware(
+        self, text: str, settings: Settings, mesh: pjrt.Axes = ()
+    ) -> Memory:
+        return self.compiler.memory_without_hardware(text, settings, self.mesh)
+
+    def xla_device(self, device: str, threads: int) -> pjrt.Mesh:
+        count = pjrt.device_count(self.mesh)
+        return pjrt.Mesh(platforms.devices(self.platform, self._first, count), self.mesh)
+
+    def key_parts(self, xla_device: xla.Device) -> dict[str, str]:
+        return self.compiler.key_parts(xla_device)
+
+    def to_buffer(self, tensor: torch.Tensor, xla_device: pjrt.Placement) -> xla.Buffer:
+        return host_arrays.upload(tensor, xla_device)
+
+    to_tensor = staticmethod(host_arrays.download)
