@@ -35,6 +35,8 @@ __all__ = [
     "reset_stats",
     "stats",
     "to_jax",
+    "wait",
+    "warmup",
 ]
 
 _NEED_TORCH = {
@@ -45,6 +47,8 @@ _NEED_TORCH = {
     "preview": "dynaxla.diagnostics.preview",
     "register_lowering": "dynaxla.interop.user_rules",
     "to_jax": "dynaxla.interop.torch_in_jax",
+    "wait": "dynaxla.compiler.background",
+    "warmup": "dynaxla.warming.warm_up",
 }
 
 

@@ -20,11 +20,11 @@ from dynaxla.settings import Settings
 # isort: split
 from dynaxla import events
 from dynaxla.cache import keys
-from dynaxla.compat import aot, aot_cache, dynamo
+from dynaxla.compat import aot, aot_cache, assumptions, dynamo
 from dynaxla.compat.versions import naming_missing_hooks
-from dynaxla.compiler import disk, records
+from dynaxla.compiler import background, disk, records
 from dynaxla.compiler.records import GraphRecord
-from dynaxla.diagnostics import recompiles, repro
+from dynaxla.diagnostics import recompiles, repro, unused
 from dynaxla.errors import CompilationError
 from dynaxla.frontend import integers, shard_globs
 from dynaxla.frontend import pipeline as frontend
@@ -38,6 +38,8 @@ from dynaxla.runtime.program import Program
 
 log = logging.getLogger("dynaxla")
 
+unused.watch()
+
 
 @events.noting_failure()
 @naming_missing_hooks()
@@ -48,9 +50,11 @@ def dynaxla(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
+    unused.note_graph()
     resolved = resolve(options, mode)
     frame = dynamo.current_frame()
     graph = GraphRecord(frame, resolved, dynamo.recompile_reason(), dynamo.break_after(module))
+    recompiles.note_circumstances(graph)
     log.debug("received %s (%s:%d) from Dynamo", frame.name, frame.file, frame.line)
 
     frontend.rewrite_dynamo_graph(module, resolved)
@@ -67,6 +71,7 @@ def dynaxla(
     graph.seconds = time.time() - graph.started
     graph.plan_cache = f"not used: {obstacle}" if obstacle else "miss" if planner.ran else "hit"
     log.debug("traced %s in %.3f s; plan cache: %s", frame.name, graph.seconds, graph.plan_cache)
+    graph.accepts = assumptions.of_current_graph()
     events.count("graphs")
     records.live.add(graph)
     for add_guards in records.before_guards:
@@ -76,8 +81,13 @@ def dynaxla(
     return compiled
 
 
+def _reset() -> None:
+    background.forget()
+    recompiles.forget_warnings()
+
+
 # torch._dynamo.reset() calls this.
-dynaxla.reset = recompiles.forget_warnings  # type: ignore[attr-defined]
+dynaxla.reset = _reset  # type: ignore[attr-defined]
 
 
 class _Planner:
@@ -89,6 +99,7 @@ class _Planner:
         self.forward_symbols: dict[str, SymbolInfo] = {}
         self.settings = Settings.traced()
         self.ran = False
+        self.first_program: Program | None = None
 
     def cache_tag(self, module: GraphModule) -> str:
         """All that a plan depends on besides the graph. It quotes the user's names and lines."""
@@ -141,4 +152,11 @@ class _Planner:
                 return Previewer(runner)
             return Verifier(runner, graph) if graph.options.verify else runner
 
-        return Program(plan, graph, Reporter(graph), checked)
+        if not plan.name.endswith(" (backward)"):
+            graph.plans.clear()  # A plan from the cache may have been refused after it was linked.
+        program = Program(plan, graph, Reporter(graph), checked)
+        if program.is_forward:
+            self.first_program = program
+        elif self.first_program:
+            self.first_program.precede(program)
+        return program

@@ -32,6 +32,10 @@ class Stats:
     """Calls that ran in ATen, by op. Views, host steps, seeds and write-backs do not count."""
     delegated_ops: dict[str, int] = field(default_factory=dict)
     """Calls given to ATen for speed although they have a rule, by op."""
+    served_in_aten: int = 0
+    """Runs of a segment in ATen, while XLA compiled it in the background."""
+    served_by_larger_bucket: int = 0
+    """Those of the `executions` that used a larger bucket, while their own was compiled."""
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]

@@ -17,6 +17,7 @@ _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 _BYTES = re.compile(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
+_AXIS = re.compile(r"[^\W\d].*\[-?\d+\]")
 
 _DEVICE = re.compile(r"[a-z][a-z0-9_]*(:\d+)?")
 
@@ -30,6 +31,10 @@ class Options:
     fallback: Literal["allow", "error"] = "allow"
     shapes: Literal["bucket", "exact"] = "bucket"
     buckets: tuple[int, ...] = ()
+    """For every axis."""
+    axis_buckets: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """The option `buckets`, where it is a dict."""
+    compile: Literal["blocking", "background"] = "blocking"
     random: Literal["xla", "eager"] = "xla"
     functionalize: bool = True
     verify: bool = False
@@ -44,7 +49,7 @@ class Options:
 
     def affecting_code(self) -> str:
         """The options that belong in a cache key."""
-        left_out = ("verify", "cache", "repro_dir")
+        left_out = ("compile", "verify", "cache", "repro_dir")
         return " ".join(f"{k}={v}" for k, v in vars(self).items() if k not in left_out)
 
 
@@ -163,6 +168,24 @@ def _with_known_axes(options: Options) -> Options:
     return options
 
 
+def _buckets_or_axes(value: Any) -> tuple[int, ...] | dict[str, tuple[int, ...]]:
+    expected = "a dict from axes to their buckets, such as {'x[1]': [32, 128]}"
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            value = dict(ast.literal_eval(value.strip()))
+        except (SyntaxError, TypeError, ValueError):
+            raise ValueError(expected) from None
+    if not isinstance(value, Mapping):
+        return _buckets(value)
+    named = {str(axis).strip().replace('"', "'"): sizes for axis, sizes in value.items()}
+    if not named or not all(map(_AXIS.fullmatch, named)):
+        raise ValueError(expected)
+    try:
+        return {axis: _buckets(sizes) for axis, sizes in named.items()}
+    except ValueError as each:
+        raise ValueError(f"a dict that gives each axis {each}") from None
+
+
 def parse_folder(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or "\0" in os.fsdecode(value):
         raise ValueError("the path of a folder")
@@ -189,7 +212,8 @@ def parse_bytes(text: str) -> int:
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     "fallback": _one_of("allow", "error"),
     "shapes": _one_of("bucket", "exact"),
-    "buckets": _buckets,
+    "buckets": _buckets_or_axes,
+    "compile": _one_of("blocking", "background"),
     "random": _one_of("xla", "eager"),
     "functionalize": _flag,
     "verify": _flag,
@@ -281,4 +305,7 @@ def resolve(given: Mapping[str, Any] | None = None, mode: str | None = None) -> 
         raise OptionError("option 'buckets' contradicts shapes='exact'; give only one of them")
     if "buckets" in explicit:
         explicit["shapes"] = "bucket"
-    return _with_known_axes(Options(**(_from_environment() | explicit)))
+    values = _from_environment() | explicit
+    if isinstance(values.get("buckets"), dict):
+        values["axis_buckets"] = tuple(sorted(values.pop("buckets").items()))
+    return _with_known_axes(Options(**values))

@@ -23,7 +23,7 @@ LAYERS = [
     {"compiler"},
     {"runtime"},
     {"diagnostics"},
-    {"backend", "bundles"},
+    {"backend", "warming", "bundles"},
     {"interop"},
     {"cli"},
     {"__init__", "__main__"},

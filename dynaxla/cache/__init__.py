@@ -1,1 +1,1 @@
-"""Executables on disk. Only `keys` imports torch, so the command line reads a cache quickly."""
+"""Executables on disk. Only `keys` and `fitness` import torch, so a cache is quick to list."""

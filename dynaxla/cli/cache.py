@@ -2,12 +2,14 @@
 
 import re
 import time
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import click
 
 from dynaxla import options
-from dynaxla.cache import folder
+from dynaxla.cache import archive, folder
 from dynaxla.cache.entry import Damaged, Header
 from dynaxla.cache.store import File, Store
 from dynaxla.cli.output import (
@@ -68,7 +70,7 @@ def _print_removed(files: list[File], as_json: bool) -> None:
 
 @click.group()
 def cache() -> None:
-    """Inspect and tidy the disk cache of executables.
+    """Inspect, tidy and move the disk cache of executables.
 
     It lives in DYNAXLA_CACHE_DIR, or else in your user cache folder.
     """
@@ -197,3 +199,40 @@ def prune(max_size: int | None, unused_for: float | None, as_json: bool) -> None
 def clear(as_json: bool) -> None:
     """Delete every entry. Other files in the folder are left alone."""
     _print_removed(_store().clear(), as_json)
+
+
+def _print_outcome(verb: str, outcome: archive.Outcome, as_json: bool) -> None:
+    if as_json:
+        print_json({verb: len(outcome.moved), "skipped": outcome.skipped})
+        return
+    say(f"{verb} {counted(len(outcome.moved), 'entry', 'entries')}")
+    for reason, count in Counter(outcome.skipped.values()).items():
+        say(f"skipped {counted(count, 'entry', 'entries')}: {reason}")
+
+
+@cache.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@json_option
+def export(file: Path, as_json: bool) -> None:
+    """Write every sound entry to FILE, for `dynaxla cache import` on another machine."""
+    if not file.name or (file.exists() and not file.is_file()):
+        raise Failure(f"{file} is not a plain file")
+    _print_outcome("exported", archive.pack(_store(), file), as_json)
+
+
+@cache.command(name="import")
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@json_option
+def import_(file: Path, as_json: bool) -> None:
+    """Add the entries of FILE that suit this machine. A damaged file is refused whole.
+
+    Entries are native code: import only files that you trust.
+    """
+
+    def objection(header: Header) -> str:
+        from dynaxla.cache import fitness  # Takes seconds, and a damaged file has no need of it.
+
+        return fitness.objection(header)
+
+    outcome = archive.unpack(file, _store(), options.cache_size_limit(), objection)
+    _print_outcome("imported", outcome, as_json)

@@ -118,7 +118,7 @@ def recompiles(path: Path | None, check: bool, as_json: bool) -> None:
     """
     report = reports.load(path or last_report())
     compilations = timeline.compilations(report)
-    further = [compilation for compilation in compilations if compilation.trigger]
+    further = [compilation for compilation in compilations if compilation.is_recompilation]
     if as_json:
         print_json(compilations)
     elif not compilations:
@@ -131,6 +131,8 @@ def recompiles(path: Path | None, check: bool, as_json: bool) -> None:
                 f"cost {each.seconds:.2f} s"
             )
             say(f"    trigger: {each.trigger or 'the first call'}")
+            if each.is_warm_up:
+                say("    asked for by dynaxla.warmup")
             if each.remedy:
                 say(f"    remedy:  {each.remedy}")
         cost = f", which cost {sum(each.seconds for each in further):.2f} s" if further else ""

@@ -90,6 +90,8 @@ def _summary(report: Report) -> Iterator[str]:
         yield "the program ended abruptly, so the report may lack its last events"
     elif totals["note"]:
         yield totals["note"]
+    if note := text.of_stand_ins(s for graph in report.graphs for s in graph.segments):
+        yield note
     yield from _some([text.of_fallback(f) for graph in report.graphs for f in graph.fallbacks])
     yield from _some([text.of_break(found) for found in report.breaks])
     if totals["recompiles"]:

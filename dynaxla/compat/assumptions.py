@@ -5,10 +5,12 @@ parentheses, so a guard that holds an ``or`` cancels all those before it. And it
 on a symbol that is no input of the graph, or that was later found equal to something else.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
+from torch._guards import TracingContext
 
 from dynaxla.compat.symbolic import hints_of
 
@@ -33,6 +35,34 @@ def made_in(env: Any) -> list[Any]:
     """The conditions on the sizes and ints of a call. Those on data are asserts in the plan."""
     given = _integer_hints(env).keys()
     return [known for known in dict.fromkeys(_all_known(env)) if known.free_symbols <= given]
+
+
+def of_current_graph() -> Callable[[Mapping[str, int]], bool]:
+    """A test of the conditions made so far. One on a symbol that is given no value passes."""
+    env = getattr(getattr(TracingContext.try_get(), "fake_mode", None), "shape_env", None)
+    conditions = made_in(env) if env else []
+    replacements = dict(env.replacements) if env else {}
+
+    @functools.cache
+    def compiled() -> list[tuple[frozenset[str], Any]]:
+        from torch.utils._sympy.printers import PythonPrinter
+
+        canonical = (condition.xreplace(replacements) for condition in conditions)
+        return [
+            (frozenset(map(str, c.free_symbols)), compile(PythonPrinter().doprint(c), "", "eval"))
+            for c in dict.fromkeys(canonical)
+        ]
+
+    def accepts(values: Mapping[str, int]) -> bool:
+        from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+        scope = {**SYMPY_INTERP, **values}
+        try:
+            return all(eval(code, scope) for names, code in compiled() if names <= values.keys())
+        except (ArithmeticError, NameError, ValueError):
+            return False
+
+    return accepts
 
 
 def _holds(condition: Any, hints: Mapping[Any, Any]) -> bool:

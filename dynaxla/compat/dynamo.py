@@ -3,14 +3,17 @@
 All of it is for diagnostics, so a hook that this torch lacks gives an empty answer.
 """
 
+import contextlib
 import copy
 import functools
 import inspect
 import os
 import re
-from collections.abc import Callable
+import sys
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -41,6 +44,21 @@ class Frame:
     compile_id: str = ""
     """Dynamo's, such as ``0/1``: the frame, and its guard set."""
     code: CodeType | None = None
+    parameters: tuple[str, ...] | None = None
+    """If `code` is a decorator's wrapper: what its ``*args`` are called in the user's function."""
+
+    def in_own_terms(self, text: str) -> str:
+        """``args[0]`` and ``kwargs['mask']`` become ``x`` and ``mask``."""
+        if self.code is None or (parameters := self.parameters) is None:
+            return text
+        first = self.code.co_argcount + self.code.co_kwonlyargcount
+        args, kwargs = self.code.co_varnames[first : first + 2]
+        text = re.sub(rf"(?<![\w.]){kwargs}\['(\w+)'\]", r"\1", text)
+
+        def named(found: re.Match[str]) -> str:
+            return parameters[int(found[1])] if int(found[1]) < len(parameters) else found[0]
+
+        return re.sub(rf"(?<![\w.]){args}\[(\d+)\]", named, text)
 
     @property
     def guard_set(self) -> int:
@@ -78,17 +96,47 @@ def _only_passes_on(code: CodeType) -> bool:
     return is_hidden and code.co_flags & variadic == variadic
 
 
+def _locals() -> dict[str, Any]:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().f_locals
+
+
+@_or_else(lambda: None)
+def _wrapped_by(wrapper: CodeType) -> tuple[str, CodeType, tuple[str, ...]] | None:
+    """The name and code of what a wrapper calls, and the parameters that take its ``*args``."""
+    held = [_locals().get(name) for name in wrapper.co_freevars]
+    kinds = (torch.nn.Module, FunctionType, MethodType)
+    inner = [value for value in held if isinstance(value, kinds)]
+    if len(inner) != 1:
+        return None
+    owner = getattr(inner[0], "__self__", inner[0])
+    is_module = isinstance(owner, torch.nn.Module) and (
+        owner is inner[0] or inner[0].__name__.endswith("call_impl")
+    )
+    function = inspect.unwrap(type(owner).forward if is_module else inner[0])
+    code = function.__code__
+    if _only_passes_on(code):
+        return None
+    name = f"{type(owner).__name__}.forward" if is_module else code.co_qualname
+    taken = wrapper.co_argcount + (is_module or isinstance(inner[0], MethodType))
+    return name, code, code.co_varnames[taken : code.co_argcount]
+
+
 @_or_else(Frame)
 def current_frame() -> Frame:
     codes = TracingContext.try_get().traced_code  # type: ignore[union-attr]
     named = codes[0]
+    compile_id = str(CompileContext.current_compile_id() or "")
     if _only_passes_on(named):
+        if wrapped := _wrapped_by(named):
+            name, code, parameters = wrapped
+            return Frame(name, code.co_filename, code.co_firstlineno, compile_id, named, parameters)
         inner = [c for c in codes if not _only_passes_on(c) and not c.co_name.startswith("__")]
         named = next((c for c in inner if c.co_name == "forward"), inner[0] if inner else named)
     name = named.co_qualname
     if resumed := _RESUMED.search(named.co_name):
         name = f"{re.sub(r'(_at_[0-9]+)+$', '', resumed[1])} (after line {resumed[2]})"
-    compile_id = str(CompileContext.current_compile_id() or "")
     return Frame(name, named.co_filename, named.co_firstlineno, compile_id, codes[0])
 
 
@@ -98,8 +146,10 @@ def input_names(module: GraphModule) -> list[str]:
         source = getattr(node, "_dynamo_source", None)
         if source is None:
             return ""
-        return in_user_terms(source.name() if callable(source.name) else source.name)
+        name = source.name() if callable(source.name) else source.name
+        return frame.in_own_terms(in_user_terms(name))
 
+    frame = current_frame()
     return [name_of(node) for node in module.graph.find_nodes(op="placeholder")]
 
 
@@ -107,7 +157,56 @@ def input_names(module: GraphModule) -> list[str]:
 def recompile_reason() -> str:
     """The guard that failed, if the frame being compiled has been compiled before."""
     reason = torch._dynamo.utils.get_metrics_context()._metrics["recompile_reason"] or ""
-    return without_comment(re.sub(r"^!?[\d/]+: ", "", reason.partition("\n")[0]))
+    guard = without_comment(re.sub(r"^!?[\d/]+: ", "", reason.partition("\n")[0]))
+    return current_frame().in_own_terms(guard)
+
+
+@_or_else(time.time)
+def start_of_tracing() -> float:
+    """When Dynamo began on the frame being compiled, long before it calls a backend."""
+    context = torch._dynamo.utils.get_metrics_context()
+    return context._start_time_ns / 1e9 if context.in_progress() else time.time()
+
+
+@_or_else(float)
+def seconds_in_all() -> float:
+    """Spent on all frames since Dynamo was last reset, with those that gave no graph."""
+    return torch._dynamo.utils.cumulative_time_spent_ns.get("entire_frame_compile", 0) / 1e9
+
+
+@_or_else(bool)
+def accepts_current_call(other: Frame) -> bool:
+    """Whether the guards of `other` hold for the call that is being compiled."""
+    entries = torch._dynamo.eval_frame._debug_get_cache_entry_list(other.code)  # type: ignore[arg-type]
+    own = [entry for entry in entries if str(entry.compile_id) == other.compile_id]
+    return any(entry.guard_manager.check(_locals()) for entry in own)
+
+
+def library_loop() -> str:
+    """The library function, if any, that makes the arguments of the call being compiled."""
+    frame: Any = sys._getframe()
+    while frame and not (frame.f_code.co_name == "generate" and _is_installed(frame.f_code)):
+        frame = frame.f_back
+    return frame.f_code.co_name if frame else ""
+
+
+def _is_installed(code: CodeType) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(code.co_filename.split(os.sep))
+
+
+@_or_else(bool)
+def is_switched_off() -> bool:
+    stance = torch._dynamo.eval_frame._stance.stance
+    by_variable = os.environ.get("TORCHDYNAMO_DISABLE") == "1"
+    return by_variable or torch._dynamo.config.disable or stance != "default"
+
+
+def is_looking_up_backend() -> bool:
+    """Whether ``torch.compile`` is among the callers."""
+    frame: Any = sys._getframe()
+    while frame and not (frame.f_code.co_name == "compile" and frame.f_globals is vars(torch)):
+        frame = frame.f_back
+    return frame is not None
 
 
 def without_comment(guard: str) -> str:
@@ -117,6 +216,12 @@ def without_comment(guard: str) -> str:
 @_or_else(lambda: 8)
 def recompile_limit() -> int:
     return torch._dynamo.config.recompile_limit
+
+
+@contextlib.contextmanager
+def recompile_limit_at_least(limit: int) -> Iterator[None]:
+    with torch._dynamo.config.patch(recompile_limit=max(limit, recompile_limit())):
+        yield
 
 
 def _describe_break(found: Any) -> tuple[str, str]:
@@ -149,7 +254,7 @@ def guards_of(frame: Frame) -> list[tuple[str, str]]:
     for entry in torch._dynamo.eval_frame._debug_get_cache_entry_list(frame.code):
         if str(entry.compile_id) == frame.compile_id:
             lines = map(_GUARD_LINE.match, str(entry.guard_manager).splitlines())
-            return [(line[1], without_comment(line[2])) for line in lines if line]
+            return [(m[1], frame.in_own_terms(without_comment(m[2]))) for m in lines if m]
     return []
 
 

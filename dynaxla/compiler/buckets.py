@@ -18,6 +18,11 @@ _FREE_SECONDS_PER_NODE = 4e-6
 # Data-dependent sizes jitter, and several of them would never repeat a combination.
 _UNBACKED_HEADROOM = 1.25
 _UNBACKED_SLOWDOWN = 3.0
+# An executable is reused if it is at most this much slower than a new one would be.
+_SLOWDOWN = 1.1
+# Standing in for a bucket that is being compiled, a larger one must not be much slower than ATen.
+_STAND_IN_SLOWDOWN = 2.0
+_STAND_IN_SECONDS = 5e-3
 
 Values = Mapping[str, int]
 
@@ -61,8 +66,13 @@ def _divisors(cost: sizes.Dim | float) -> set[str]:
 class Ladder:
     """The sizings of one segment."""
 
-    def __init__(self, segment: Segment, options: Options) -> None:
+    def __init__(
+        self, segment: Segment, options: Options, axes: Mapping[str, str] | None = None
+    ) -> None:
+        """`axes` gives the symbol of each axis that the options may name."""
         self.segment = segment
+        self.axes = {} if axes is None else axes
+        self.slowdown = _SLOWDOWN
         self.options = options
         self.rates = targets.named(segment.target).cost_model
         self.free = _FREE_SECONDS + _FREE_SECONDS_PER_NODE * len(segment.nodes)
@@ -77,24 +87,50 @@ class Ladder:
         activations = _amount(cost.activation_bytes, values) / self.rates.activation_bytes
         return max(compute, weights) + activations
 
-    def choose(self, values: Values, compiled: list[Sizing]) -> Sizing:
-        """The sizing for `values`: one of `compiled` if that is nearly as good as a new one."""
+    def observe(self, values: Values) -> None:
         for name, value in values.items():
             if self.first_seen.setdefault(name, value) != value:
                 self.changing.add(name)
-        covering = [sizing for sizing in compiled if _covers(sizing, values)]
-        best = min(covering, key=self._seconds_at, default=None)
-        if best and not self.options.buckets and self._is_within(best, 1.1 * self.seconds(values)):
+
+    def choose(self, values: Values, compiled: list[Sizing], slowdown: float = 0.0) -> Sizing:
+        """The sizing for `values`: one of `compiled` if that is nearly as good as a new one."""
+        self.observe(values)
+        slowdown = slowdown or self.slowdown
+        stated = {name: self._stated(name, value) for name, value in values.items()}
+        best = self._cheapest(values, [each for each in compiled if _respects(each, stated)])
+        if best and self._is_within(best, slowdown * self.seconds(values)):
             return best
         capacities = self._capacities(values) if self.options.shapes == "bucket" else {}
         exact = tuple((name, value) for name, value in values.items() if name not in capacities)
         ideal = Sizing(exact, tuple(capacities.items()))
-        if not capacities or self.options.buckets:
-            return ideal
-        budget = 1.1 * self._seconds_at(ideal)
+        if not capacities or all(stated.values()):
+            return best if best and capacities else ideal
+        budget = _SLOWDOWN * self._seconds_at(ideal)
         if len(self._unbacked(capacities)) > 1:
             budget = max(budget, _UNBACKED_SLOWDOWN * self.seconds(values))
         return best if best and self._is_within(best, budget) else ideal
+
+    def stand_in(self, values: Values, loaded: list[Sizing]) -> Sizing | None:
+        """The one of `loaded` that serves `values` better than ATen would, if any does."""
+        best = self._cheapest(values, loaded)
+        budget = _STAND_IN_SLOWDOWN * self.seconds(values) + _STAND_IN_SECONDS
+        return best if best and self._is_within(best, budget) else None
+
+    def _cheapest(self, values: Values, sizings: list[Sizing]) -> Sizing | None:
+        covering = [sizing for sizing in sizings if _covers(sizing, values)]
+        return min(covering, key=self._seconds_at, default=None)
+
+    def _named_buckets(self, name: str) -> list[int]:
+        """Axes that Dynamo has found equal share a symbol, and so their buckets."""
+        stated = self.options.axis_buckets
+        return sorted(size for axis, own in stated if self.axes.get(axis) == name for size in own)
+
+    def _stated(self, name: str, value: int) -> int | None:
+        """The smallest of the user's buckets that holds `value`."""
+        if name in self.segment.exact:
+            return None
+        buckets = self._named_buckets(name) or self.options.buckets
+        return next((bucket for bucket in buckets if bucket >= value), None)
 
     def _is_within(self, sizing: Sizing, seconds: float) -> bool:
         return self._seconds_at(sizing) <= seconds + self.free
@@ -121,9 +157,9 @@ class Ladder:
             def seconds_with(size: int, name: str = name) -> float:
                 return self.seconds(wanted | {name: size})
 
-            stated = next((bucket for bucket in self.options.buckets if bucket >= value), None)
+            stated = self._stated(name, value)
             rung = stated or self._rung(wanted[name], seconds_with)
-            if name not in self.changing:
+            if name not in self.changing and not (stated and self._named_buckets(name)):
                 # Padding a size at first sight saves a compilation if it changes, as it should.
                 expected = stated or (self.segment.symbols[name].has_changed and len(paddable) == 1)
                 if not expected or seconds_with(rung) - seconds_with(value) > 20 * self.free:
@@ -158,6 +194,11 @@ class Ladder:
         is_dear = seconds_with(high) - seconds_with(low) > 40 * self.free
         # Finer steps at all sizes would double the compilations; the long ones hold the waste.
         return _part_of_doubling(size, 4)[1] if is_dear and size > 256 else high
+
+
+def _respects(sizing: Sizing, stated: Mapping[str, int | None]) -> bool:
+    """Whether nothing is padded beyond the bucket that the user has stated for it."""
+    return all(capacity <= (stated[name] or capacity) for name, capacity in sizing.capacities)
 
 
 def _covers(sizing: Sizing, values: Values) -> bool:

@@ -24,6 +24,11 @@ class BuiltOnce(Generic[Key]):
         with self._lock:
             return [key for key, future in self._futures.items() if not _is_unloaded(future)]
 
+    def loaded(self) -> dict[Key, Executable]:
+        with self._lock:
+            done = {key: future.result() for key, future in self._futures.items() if future.done()}
+        return {key: built for key, built in done.items() if built and built.loaded is not None}
+
     def get(self, key: Key, build: Callable[[], Executable]) -> Executable:
         """If the thread that builds it fails or is interrupted, a waiting one tries next."""
         while True:

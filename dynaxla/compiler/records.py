@@ -9,13 +9,13 @@ from __future__ import annotations
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from dynaxla import events
 from dynaxla.compat.dynamo import Frame
-from dynaxla.ir.plan import Node, Segment, Sizing
+from dynaxla.ir.plan import Node, Plan, Segment, Sizing, TensorType
 from dynaxla.options import Options
 from dynaxla.settings import Settings
 
@@ -43,6 +43,7 @@ class ExecutableRecord:
     """Why an earlier executable would not do; empty for a segment's first."""
     remedy: str = ""
     runs: int = 0
+    is_warm_up: bool = False
 
 
 @dataclass(eq=False)
@@ -51,6 +52,10 @@ class SegmentRecord:
     executables: deque[ExecutableRecord] = field(
         default_factory=lambda: deque(maxlen=_EXECUTABLES_PER_SEGMENT)
     )
+    served_in_aten: int = 0
+    served_by_larger_bucket: int = 0
+    queued: set[Variant] = field(default_factory=set)
+    """What is being compiled in the background, or waits for that."""
 
 
 @dataclass(eq=False, slots=True)
@@ -72,7 +77,16 @@ class GraphRecord:
     breaks: list[tuple[str, str]] = field(default_factory=list)
     started: float = field(default_factory=time.time)
     seconds: float = 0.0
-    """Spent on tracing and planning; each executable has its own."""
+    """Spent in Dynamo, on tracing and on planning; each executable has its own."""
+    made_by: str = ""
+    """The library function, such as generate, that made the arguments and called the function."""
+    is_warm_up: bool = False
+    is_duplicate: bool = False
+    """Dynamo overlooked a graph for this call, which another thread was making or using."""
+    axes: dict[str, str] = field(default_factory=dict)
+    """The symbol of each axis of each input, as in ``{"x[0]": "", "x[1]": "s0"}``."""
+    accepts: Callable[[Mapping[str, int]], bool] = lambda values: True
+    """Whether Dynamo's guards on sizes hold for these values of the symbols."""
     plan_cache: str = ""
     plans: dict[str, PlanRecord] = field(default_factory=dict)
     """The forward plan, then the backward."""
@@ -80,6 +94,19 @@ class GraphRecord:
     @property
     def calls(self) -> int:
         return next((plan.calls for plan in self.plans.values()), 0)
+
+    @property
+    def function(self) -> Hashable:
+        """The same for all guard sets of one function."""
+        return self.frame.file, self.frame.line, self.frame.name
+
+    def name_axes(self, forward: Plan) -> None:
+        for var in forward.graph.inputs:
+            if var.name and isinstance(var.type, TensorType):
+                for axis, dim in enumerate(var.type.shape):
+                    symbol = str(dim) if str(dim) in forward.symbols else ""
+                    for index in (axis, axis - len(var.type.shape)):
+                        self.axes[f"{var.name}[{index}]"] = symbol
 
 
 live: weakref.WeakSet[GraphRecord] = weakref.WeakSet()

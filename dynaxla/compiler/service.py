@@ -2,14 +2,15 @@
 
 import functools
 import threading
-from collections.abc import Mapping
-from typing import Protocol
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, Protocol
 
+from dynaxla.compiler import background, warming
 from dynaxla.compiler.buckets import Ladder
 from dynaxla.compiler.build import ExecutableBuilder
 from dynaxla.compiler.executables import Executable
 from dynaxla.compiler.once import BuiltOnce
-from dynaxla.compiler.records import ExecutableRecord, SegmentRecord, Variant
+from dynaxla.compiler.records import ExecutableRecord, GraphRecord, SegmentRecord, Variant
 from dynaxla.errors import CompilationError
 from dynaxla.ir.plan import Segment, Sizing
 from dynaxla.lowering.segment import StaysExact
@@ -18,6 +19,16 @@ from dynaxla.passes.padding import with_exact
 from dynaxla.settings import Settings
 
 Values = Mapping[str, int]
+
+# A warm-up may have tried only a sample of the sizes. Those in between must find a bucket too.
+_LEEWAY_AFTER_WARM_UP = 1.5
+
+
+class Offer(NamedTuple):
+    executable: Executable | None
+    """None if ATen must stand in."""
+    is_final: bool
+    """If not, a better one is being compiled."""
 
 
 class Observer(Protocol):
@@ -29,11 +40,22 @@ class Observer(Protocol):
 
 
 class SegmentCompiler:
-    def __init__(self, segment: Segment, options: Options, observer: Observer) -> None:
+    def __init__(
+        self,
+        segment: Segment,
+        options: Options,
+        observer: Observer,
+        graph: GraphRecord | None = None,
+    ) -> None:
+        """Without a `graph` that it belongs to, every call waits for its executable."""
+        self._function = graph and graph.function
+        # To verify ATen against itself would prove nothing.
+        self._waits = graph is None or options.compile == "blocking" or options.verify
+        self._failed: set[Variant] = set()
         self.record = SegmentRecord(segment)
         self.options = options
         self._observer = observer
-        self._ladder = Ladder(segment, options)
+        self._ladder = Ladder(segment, options, graph.axes if graph else None)
         self._builder = ExecutableBuilder(segment, options)
         self._executables = BuiltOnce[Variant]()
         self._ladder_lock = threading.Lock()
@@ -44,20 +66,87 @@ class SegmentCompiler:
         return self.record.segment
 
     def executable_for(self, values: Values, threads: int, settings: Settings) -> Executable:
+        return self._obtain(self._choose(values, threads, settings), values)
+
+    def offer(self, values: Values, threads: int, settings: Settings) -> Offer:
+        """What is to serve a call now. Whether this waits for XLA depends on the options."""
+        variant = self._choose(values, threads, settings)
+        # What failed once is tried again by each call that needs it, which so gets the error.
+        if self._waits or warming.probe.get() or variant in self._failed:
+            return Offer(self._obtain(variant, values), True)
+        loaded = self._executables.loaded()
+        if variant in loaded:
+            return Offer(loaded[variant], True)
+        self._enqueue(variant, values, is_needed=True)
+        with self._ladder_lock:
+            larger = self._ladder.stand_in(self._sizes(values), _sizings(loaded, threads, settings))
+        return Offer(larger and loaded[Variant(larger, threads, settings)], False)
+
+    def prefetch(self, values: Values, threads: int, settings: Settings) -> None:
+        """Start on what a call will probably need. If that fails, the call will find out."""
+        variant = self._choose(values, threads, settings)
+        if variant not in self._failed and variant not in self._executables.loaded():
+            self._enqueue(variant, values, is_needed=False)
+
+    def has_ready(self, values: Values, threads: int, settings: Settings) -> bool:
+        return self._choose(values, threads, settings) in self._executables.loaded()
+
+    def observe(self, values: Values) -> None:
+        """Learn from sizes that were served in another way."""
+        with self._ladder_lock:
+            self._ladder.observe(self._sizes(values))
+
+    def for_part(self, part: Segment) -> "SegmentCompiler":
+        """A compiler that waits, for some of the segment's ops."""
+        return SegmentCompiler(part, self.options, self._observer)
+
+    def _sizes(self, values: Values) -> Values:
+        return {name: values[name] for name in self.segment.sizing}
+
+    def _choose(self, values: Values, threads: int, settings: Settings) -> Variant:
+        """What is queued counts as there, so that the choice does not depend on timing."""
+        probe = warming.probe.get()
+        with self._ladder_lock:
+            if probe:
+                self._ladder.slowdown = _LEEWAY_AFTER_WARM_UP * probe.slowdown
+            known = _sizings([*self._executables.keys(), *self.record.queued], threads, settings)
+            # A rule may since have asked for an exact size.
+            known = [s for s in known if self.segment.exact.keys() <= dict(s.exact).keys()]
+            sizing = self._ladder.choose(self._sizes(values), known, probe.slowdown if probe else 0)
+        return Variant(self._builder.target.fit(self.segment, sizing, settings), threads, settings)
+
+    def _obtain(self, variant: Variant, values: Values) -> Executable:
         while True:
-            existing = self._executables.keys()
-            sizings = [v.sizing for v in existing if (v.threads, v.settings) == (threads, settings)]
-            with self._ladder_lock:
-                sizing = self._ladder.choose({n: values[n] for n in self.segment.sizing}, sizings)
-            sizing = self._builder.target.fit(self.segment, sizing, settings)
-            variant = Variant(sizing, threads, settings)
             try:
-                return self._executables.get(
-                    variant, functools.partial(self._build, variant, values)
-                )
+                build = functools.partial(self._build, variant, values)
+                return self._executables.get(variant, build)
             except StaysExact as needed:
                 with self._ladder_lock:
                     self.record.segment = self._ladder.segment = with_exact(self.segment, needed)
+            variant = self._choose(values, variant.threads, variant.settings)
+
+    def _enqueue(self, variant: Variant, values: Values, is_needed: bool) -> None:
+        def work() -> None:
+            try:
+                self._obtain(variant, values)
+            except Exception:
+                self._failed.add(variant)
+                if is_needed:
+                    raise
+
+        def ended() -> None:
+            with self._ladder_lock:
+                self.record.queued.discard(variant)
+
+        with self._ladder_lock:
+            if variant in self.record.queued:
+                return
+            self.record.queued.add(variant)
+        try:
+            background.submit(work, self._function, ended)
+        except BaseException:
+            ended()
+            raise
 
     def _build(self, variant: Variant, values: Values) -> Executable:
         try:
@@ -67,3 +156,7 @@ class SegmentCompiler:
             raise
         self._observer.built(self.record, executable.record, values)
         return executable
+
+
+def _sizings(variants: Iterable[Variant], threads: int, settings: Settings) -> list[Sizing]:
+    return [v.sizing for v in variants if (v.threads, v.settings) == (threads, settings)]

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from dynaxla.compat import dynamo
 from dynaxla.compiler.records import ExecutableRecord, GraphRecord, SegmentRecord
-from dynaxla.diagnostics import guards, recompiles, report
+from dynaxla.diagnostics import guards, recompiles, remedies, report, text
 from dynaxla.ir.plan import Place
 from dynaxla.options import Options
 
@@ -22,7 +22,7 @@ def breaks(found: Iterable[tuple[str, str]]) -> list[report.Break]:
 def _executable(segment: SegmentRecord, record: ExecutableRecord) -> report.Executable:
     symbols, held = segment.segment.symbols, recompiles.held(record.variant.sizing)
     return report.Executable(
-        sizes="; ".join(f"{symbols[name].origin}: {size}" for name, size in held.items()),
+        sizes=text.of_sizes((symbols[name].origin, size) for name, size in held.items()),
         origin=record.origin,
         started=record.started,
         seconds=record.seconds,
@@ -31,6 +31,7 @@ def _executable(segment: SegmentRecord, record: ExecutableRecord) -> report.Exec
         miss=record.miss,
         cause=record.cause,
         remedy=record.remedy,
+        is_warm_up=record.is_warm_up,
     )
 
 
@@ -47,7 +48,15 @@ def _segment(record: SegmentRecord, options: Options) -> report.Segment:
         for name in segment.sizing
     ]
     described = [_executable(record, executable) for executable in executables]
-    return report.Segment(segment.name, len(segment.nodes), symbols, described)
+    return report.Segment(
+        segment.name,
+        len(segment.nodes),
+        symbols,
+        described,
+        record.served_in_aten,
+        record.served_by_larger_bucket,
+        len(record.queued),
+    )
 
 
 def _fallbacks(graph: GraphRecord) -> list[report.Fallback]:
@@ -70,7 +79,7 @@ def graph(record: GraphRecord, guard_set: list[report.Guard]) -> report.Graph:
         line=frame.line,
         options=options.affecting_code(),
         trigger=record.trigger,
-        remedy=recompiles.remedy_for_guard(record.trigger),
+        remedy=remedies.for_graph(record),
         started=record.started,
         seconds=record.seconds,
         plan_cache=record.plan_cache,
@@ -80,4 +89,5 @@ def graph(record: GraphRecord, guard_set: list[report.Guard]) -> report.Graph:
         breaks=breaks(record.breaks),
         segments=[_segment(segment, options) for segment in segments],
         fallbacks=_fallbacks(record),
+        is_warm_up=record.is_warm_up,
     )

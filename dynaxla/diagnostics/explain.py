@@ -31,7 +31,7 @@ class Explanation:
             for graph in ran
             for plan in graph.plans.values()
             for segment in plan.segments
-            for executable in segment.executables
+            for executable in list(segment.executables)
         ]
 
     @functools.cached_property
@@ -55,6 +55,8 @@ class Explanation:
         yield ", ".join(text.counted(len(items), noun) for noun, items in counts.items())
         if note := text.why_xla_never_ran(self.graphs):
             yield note
+        if note := text.of_stand_ins(self.segments):
+            yield note
         yield from map(text.of_break, self.breaks)
         for graph in self.graphs:
             yield ""
@@ -65,7 +67,8 @@ def _graph_lines(graph: report.Graph) -> Iterator[str]:
     yield f"graph {graph.id}: {graph.function} ({graph.file}:{graph.line})"
     yield f"  traced in {graph.seconds:.2f} s; plan cache: {graph.plan_cache}"
     if graph.trigger:
-        yield f"  recompiled because {graph.trigger}; remedy: {graph.remedy}"
+        remedy = f"remedy: {graph.remedy}" if graph.remedy else "during a warm-up"
+        yield f"  recompiled because {graph.trigger}; {remedy}"
     if floats := graph.specialized_floats:
         rest = f", and {len(floats) - _FLOATS_SHOWN} more" if len(floats) > _FLOATS_SHOWN else ""
         yield f"  specialized floats: {', '.join(floats[:_FLOATS_SHOWN])}{rest}"

@@ -1,15 +1,17 @@
 """Say why something was compiled again, and what would prevent that."""
 
 import logging
-import re
+import threading
 import warnings
 from collections.abc import Mapping
 
 from dynaxla.compat import dynamo, observers
+from dynaxla.compiler import records, warming
 from dynaxla.compiler.records import ExecutableRecord, GraphRecord, SegmentRecord, Variant
+from dynaxla.diagnostics import remedies, text
 from dynaxla.errors import DynaxlaWarning
 from dynaxla.ir.plan import Segment, Sizing
-from dynaxla.options import Options, forget_said
+from dynaxla.options import Options, forget_said, warn_once
 
 log = logging.getLogger("dynaxla")
 recompiles_log = observers.recompiles_logger()
@@ -17,60 +19,9 @@ recompiles_log = observers.recompiles_logger()
 # Buckets come to an end by themselves, so they are given longer than exact sizes.
 _EXACT_SIZES_BEFORE_WARNING = 10
 _EXECUTABLES_BEFORE_WARNING = 32
-
-_REMEDIES = [
-    (
-        r"tensor '(.+)' size mismatch at index (\d+)\. expected \S+, actual [01]$|"
-        r"tensor '(.+)' size mismatch at index (\d+)\. expected [01],",
-        "torch compiles sizes 0 and 1 apart: call torch._dynamo.decorators.mark_unbacked({0}, {1}),"
-        " or accept this one extra graph",
-    ),
-    (
-        r"^2 <= (.+)\.size\(\)\[(\d+)\]",
-        "torch compiles sizes 0 and 1 apart: call torch._dynamo.decorators.mark_unbacked({0}, {1}),"
-        " or accept this one extra graph",
-    ),
-    (
-        r"tensor '(.+)' size mismatch at index (\d+)",
-        "call torch._dynamo.mark_dynamic({0}, {1}) before the first call",
-    ),
-    (
-        r"tensor '(.+)' dtype mismatch\. expected (\w+)",
-        "give {0} one dtype: convert it to {1} before the call",
-    ),
-    (r"tensor '(.+)' stride mismatch", "give {0} one layout: pass {0}.contiguous()"),
-    (r"tensor '(.+)' rank mismatch", "give {0} one number of axes: reshape it before the call"),
-    (r"tensor '(.+)' requires_grad mismatch", "let {0} always, or never, require gradients"),
-    (
-        r"tensor '(.+)' dispatch key set mismatch",
-        "make {0} the same way each time: on one device, and in or out of inference_mode",
-    ),
-    (r"GLOBAL_STATE changed: (.+?)\s*$", "keep {0} the same around every call"),
-    (r"BACKEND_MATCH", "pass the same options to every torch.compile of this function"),
-    (r"^len\((.+)\) [=!]= \d+", "give {0} one length, or stack its items into a tensor"),
-    (r"^(.*\.training) == ", "none is needed if {0} switches between train() and eval()"),
-    (r"\.size\(\)\[\d+\]", "the code branches on this size: remove the branch, or pad the input"),
-    (
-        r"^(\S+) == -?(?:\d+\.\d*|\d+(?:\.\d*)?e[-+]\d+)$",
-        "pass {0} as a tensor, torch.tensor({0}), or compile with dynamic=True",
-    ),
-    (r"^(\S+) == -?\d+$", "pass {0} as a tensor, or compile with dynamic=True"),
-    (r"^(\S+) (?:==|is) ", "keep {0} the same, or use it outside the compiled function"),
-    (r"___check_(?:obj|type)_id\((.+?), \d+", "pass the same kind of object as {0} each time"),
-]
-_DTYPES = {"Float": "float32", "Double": "float64", "Long": "int64", "Int": "int32"}
-_DTYPES |= {"Half": "float16", "BFloat16": "bfloat16", "Bool": "bool", "Byte": "uint8"}
+_AXES_SHOWN = 6
 
 _warned: set[tuple[str, int, str]] = set()
-
-
-def remedy_for_guard(trigger: str) -> str:
-    for pattern, remedy in _REMEDIES:
-        if found := re.search(pattern, trigger):
-            words = [word for word in found.groups() if word is not None]
-            words[1:] = [_DTYPES.get(word, word) for word in words[1:]]
-            return remedy.format(*words)
-    return "keep what this guard reads the same between calls" if trigger else ""
 
 
 def held(sizing: Sizing) -> dict[str, str]:
@@ -101,35 +52,35 @@ def _besides_sizes(alike: list[Variant], new: Variant) -> tuple[str, str]:
 
 
 def _cause_and_remedy(
-    record: SegmentRecord, new: ExecutableRecord, values: Mapping[str, int], options: Options
+    graph: GraphRecord, record: SegmentRecord, new: ExecutableRecord, values: Mapping[str, int]
 ) -> tuple[str, str]:
-    segment, earlier = record.segment, list(record.executables)
+    segment = record.segment
+    earlier = [old for old in list(record.executables) if old is not new]
     if alike := [old.variant for old in earlier if old.variant.sizing == new.variant.sizing]:
         return _besides_sizes(alike, new.variant)
     before, now = held(earlier[-1].variant.sizing), held(new.variant.sizing)
     padded = dict(new.variant.sizing.capacities)
-    causes, remedy = [], ""
+    changes, remedy = [], ""
     for name in (name for name in now if before.get(name) != now[name]):
         origin = segment.symbols[name].origin
-        cause = f"{origin}: {before.get(name, 'any size')} -> {now[name]}"
+        change = f"{before.get(name, 'any size')} -> {now[name]}"
         if name in padded:
-            cause += f" (size {values[name]})"
-        elif reason := why_exact(segment, name, options):
-            cause += f" (stays exact: {reason})"
+            change += f" (size {values[name]})"
+        elif reason := why_exact(segment, name, graph.options):
+            change += f" (stays exact: {reason})"
             remedy = f"pad {origin} to a few sizes yourself, or move that op out of the function"
             if name not in segment.exact:
                 remedy = "use options={'shapes': 'bucket'}"
-        causes.append(cause)
-    if padded and not remedy:
-        seen = [size for old in earlier for _, size in old.variant.sizing.capacities]
-        top = max([*seen, *padded.values()])
-        remedy = f"state as few buckets as you can afford to pad to: options={{'buckets': [{top}]}}"
-    return "; ".join(causes), remedy
+            elif graph.made_by:
+                remedy = f"{graph.made_by} makes these sizes itself: {remedies.AHEAD}"
+        changes.append((origin, change))
+    return text.of_sizes(changes), remedy or remedies.for_buckets(graph, record)
 
 
 def _warn_once(graph: GraphRecord, message: str) -> None:
     frame = graph.frame
-    if (identity := (frame.file, frame.line, frame.name)) not in _warned:
+    identity = frame.file, frame.line, frame.name
+    if identity not in _warned and not warming.probe.get():
         _warned.add(identity)
         warnings.warn_explicit(
             f"{frame.name} keeps recompiling: {message}. "
@@ -140,13 +91,45 @@ def _warn_once(graph: GraphRecord, message: str) -> None:
         )
 
 
+def note_circumstances(graph: GraphRecord) -> None:
+    """Add what can be seen only while Dynamo is compiling the graph."""
+    graph.started, graph.made_by = dynamo.start_of_tracing(), dynamo.library_loop()
+    graph.is_warm_up = warming.probe.get() is not None
+    # With options that differ only in spelling, the guards hold but the backend is another.
+    may_race = threading.active_count() > 1 and "BACKEND_MATCH" not in graph.trigger
+    graph.is_duplicate = may_race and any(
+        (other.frame.code, other.options) == (graph.frame.code, graph.options)
+        and dynamo.accepts_current_call(other.frame)
+        for other in list(records.live)
+    )
+    if graph.is_duplicate:
+        graph.trigger = remedies.RACE
+
+
+def _check_named_axes(graph: GraphRecord) -> None:
+    """Only a function's whole graph has all the inputs that the user may have meant."""
+    changing = [axis for axis, symbol in graph.axes.items() if symbol and "[-" not in axis]
+    if not graph.options.axis_buckets or not changing or graph.breaks or dynamo.all_breaks():
+        return
+    known = {
+        a for other in list(records.live) if other.options == graph.options for a in other.axes
+    }
+    for axis, _ in graph.options.axis_buckets:
+        if axis not in known:
+            warn_once(
+                f"option 'buckets' names {axis}, but no input of {graph.frame.name} has that axis; "
+                f"those that change are {', '.join(changing[:_AXES_SHOWN])}"
+            )
+
+
 def note_graph(graph: GraphRecord) -> None:
+    _check_named_axes(graph)
     count = graph.frame.guard_set + 1
     if graph.trigger and count >= max(dynamo.recompile_limit(), 2):
         _warn_once(
             graph,
             f"it has {count} guard sets, the last because of {graph.trigger}. "
-            f"Remedy: {remedy_for_guard(graph.trigger)}",
+            f"Remedy: {remedies.for_graph(graph)}",
         )
 
 
@@ -154,9 +137,12 @@ def note_executable(
     graph: GraphRecord, record: SegmentRecord, new: ExecutableRecord, values: Mapping[str, int]
 ) -> None:
     """Add `new` to the segment's record."""
-    if record.executables:
-        new.cause, new.remedy = _cause_and_remedy(record, new, values, graph.options)
+    new.is_warm_up = warming.probe.get() is not None
     record.executables.append(new)
+    if record.executables[0] is not new:
+        new.cause, new.remedy = _cause_and_remedy(graph, record, new, values)
+    if new.is_warm_up:
+        new.remedy = ""
     name = record.segment.name
     verb = "XLA compiled" if new.origin == "compiled" else "the disk cache supplied"
     miss = f"; disk cache: {new.miss}" if new.miss else ""
@@ -165,7 +151,8 @@ def note_executable(
         where = f"{graph.frame.file}:{graph.frame.line}"
         message = "dynaxla: %s %s (%s) in %.3f s, for %s"
         recompiles_log.debug(message, verb, name, where, new.seconds, cause)
-    compiled = [old.variant.sizing for old in record.executables if old.origin == "compiled"]
+    unplanned = [old for old in list(record.executables) if not old.is_warm_up]
+    compiled = [old.variant.sizing for old in unplanned if old.origin == "compiled"]
     exact_sizes = {sizing.exact for sizing in compiled}
     if len(exact_sizes) >= _EXACT_SIZES_BEFORE_WARNING or (
         len(compiled) >= _EXECUTABLES_BEFORE_WARNING

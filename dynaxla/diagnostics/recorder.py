@@ -71,4 +71,7 @@ class Recorder:
             graphs.append(graph)
         breaks = [found for record in self.guards for found in record.breaks] + dynamo.all_breaks()
         failure = "" if graphs else events.last_failure
-        return report.Report(complete, graphs, describe.breaks(breaks), failure)
+        other = max(dynamo.seconds_in_all() - sum(graph.seconds for graph in graphs), 0.0)
+        return report.Report(
+            complete, graphs, describe.breaks(breaks), failure, other_seconds=other
+        )

@@ -9,7 +9,8 @@ import msgspec
 from dynaxla import bounded_json
 
 FORMAT = "dynaxla-report"
-VERSION = 1
+VERSION = 2
+"""Each field that version 1 lacks has a default."""
 
 
 class UnreadableReport(Exception):
@@ -58,6 +59,7 @@ class Executable:
     miss: str
     cause: str
     remedy: str
+    is_warm_up: bool = False
 
 
 @dataclass
@@ -66,6 +68,10 @@ class Segment:
     ops: int
     symbols: list[Symbol]
     executables: list[Executable]
+    served_in_aten: int = 0
+    served_by_larger_bucket: int = 0
+    queued: int = 0
+    """Executables that are still to come from the background."""
 
 
 @dataclass
@@ -88,6 +94,7 @@ class Graph:
     breaks: list[Break]
     segments: list[Segment]
     fallbacks: list[Fallback]
+    is_warm_up: bool = False
 
     @property
     def executables(self) -> list[Executable]:
@@ -105,6 +112,8 @@ class Report:
     command: list[str] = field(default_factory=list)
     started: float = 0.0
     exit_status: int = 0
+    other_seconds: float = 0.0
+    """Spent by Dynamo on frames that gave no graph."""
 
 
 def dumps(report: Report) -> bytes:
@@ -118,8 +127,8 @@ def _decode(path: Path, data: bytes) -> Report:
         raise _damaged(path, f"it {problem}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise UnreadableReport(f"{path} is not a report of `dynaxla run`")
-    if (version := document.get("version")) != VERSION:
-        raise UnreadableReport(f"{path} has format {version}; this dynaxla reads {VERSION}")
+    if (version := document.get("version")) not in range(1, VERSION + 1):
+        raise UnreadableReport(f"{path} has format {version}; this dynaxla reads up to {VERSION}")
     try:
         return msgspec.convert(document, Report)
     except msgspec.ValidationError as problem:

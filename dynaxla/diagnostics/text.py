@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from dynaxla.diagnostics.report import Break, Executable, Fallback, Graph
+from dynaxla.diagnostics.report import Break, Executable, Fallback, Graph, Segment
 
 NEVER_COMPILED = (
     "XLA never ran: no graph reached dynaxla. Is anything compiled with backend='dynaxla' and then "
@@ -10,6 +10,7 @@ NEVER_COMPILED = (
     "and other methods bypass it; use model.compile(backend='dynaxla') for those."
 )
 NEVER_RAN = "XLA never ran: the graphs that reached dynaxla hold nothing that it could run."
+_SIZES_SHOWN = 4
 
 
 def printable(text: object) -> str:
@@ -31,9 +32,38 @@ def why_xla_never_ran(graphs: Iterable[Graph], failure: str = "") -> str:
     graphs = list(graphs)
     if any(executable.runs for graph in graphs for executable in graph.executables):
         return ""
+    if any(segment.served_in_aten for graph in graphs for segment in graph.segments):
+        return "XLA has not run yet: ATen served the calls while XLA compiled in the background."
     if any(graph.segments for graph in graphs):
         return "XLA never ran: no segment was reached, or none could be compiled."
     return NEVER_RAN if graphs else NEVER_COMPILED
+
+
+def of_sizes(facts: Iterable[tuple[str, str]]) -> str:
+    """Each fact is said once, however many axes it holds for: a cache has dozens."""
+    origins: dict[str, list[str]] = {}
+    for origin, fact in facts:
+        origins.setdefault(fact, []).append(origin)
+    parts = []
+    for fact, own in origins.items():
+        named = " and ".join(own) if len(own) <= 2 else f"{min(own)} and {len(own) - 1} more"
+        parts.append(f"{named}: {fact}")
+    rest = len(parts) - _SIZES_SHOWN
+    return "; ".join(parts[:_SIZES_SHOWN] + [f"and {rest} more"] * (rest > 0))
+
+
+def of_stand_ins(segments: Iterable[Segment]) -> str:
+    """Empty if no call came before its executable."""
+    segments = list(segments)
+    in_aten = sum(segment.served_in_aten for segment in segments)
+    larger = sum(segment.served_by_larger_bucket for segment in segments)
+    queued = sum(segment.queued for segment in segments)
+    if not (in_aten or larger):
+        return ""
+    return (
+        f"while XLA compiled in the background, {counted(in_aten, 'call')} ran in ATen "
+        f"and {larger} on a larger bucket" + f"; {queued} still compiling" * bool(queued)
+    )
 
 
 def of_fallback(fallback: Fallback) -> str:

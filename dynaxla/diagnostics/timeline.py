@@ -19,25 +19,44 @@ class Compilation:
     trigger: str
     """Empty for a function's first compilation."""
     remedy: str
+    is_warm_up: bool
+
+    @property
+    def is_recompilation(self) -> bool:
+        """What `dynaxla.warmup` compiles was asked for."""
+        return bool(self.trigger) and not self.is_warm_up
 
 
 def compilations(report: Report) -> list[Compilation]:
     found = []
+    # Of a series of advice on one function's buckets, the last has seen the largest sizes.
+    advice = [(e, (g.file, g.function)) for g in report.graphs for e in g.executables]
+    advice.sort(key=lambda pair: pair[0].started)
+    last_advice = {function: e.remedy for e, function in advice if "'buckets'" in e.remedy}
     for graph in report.graphs:
         cost = graph.seconds + sum(e.seconds for e in graph.executables if not e.cause)
         at = graph.started - report.started
         found.append(
-            Compilation(at, cost, graph.id, graph.function, "graph", graph.trigger, graph.remedy)
+            Compilation(
+                at,
+                cost,
+                graph.id,
+                graph.function,
+                "graph",
+                graph.trigger,
+                graph.remedy,
+                graph.is_warm_up,
+            )
         )
         for segment in graph.segments:
-            # Of a series of advice on buckets, the last has seen the largest size.
-            further = [executable for executable in segment.executables if executable.cause]
-            buckets = [e.remedy for e in further if "'buckets'" in e.remedy]
-            for e in further:
-                remedy = buckets[-1] if e.remedy in buckets else e.remedy
+            for e in (executable for executable in segment.executables if executable.cause):
+                on_buckets = "'buckets'" in e.remedy
+                remedy = last_advice[graph.file, graph.function] if on_buckets else e.remedy
                 at, name = e.started - report.started, segment.name
                 found.append(
-                    Compilation(at, e.seconds, graph.id, name, "executable", e.cause, remedy)
+                    Compilation(
+                        at, e.seconds, graph.id, name, "executable", e.cause, remedy, e.is_warm_up
+                    )
                 )
     return sorted(found, key=lambda compilation: compilation.at)
 
@@ -48,6 +67,7 @@ def totals(report: Report) -> dict[str, Any]:
     for fallback in (fallback for graph in report.graphs for fallback in graph.fallbacks):
         fallbacks[fallback.op] = fallbacks.get(fallback.op, 0) + fallback.calls
     timeline = compilations(report)
+    segments = [segment for graph in report.graphs for segment in graph.segments]
     return {
         "exit_status": report.exit_status,
         "complete": report.complete,
@@ -56,8 +76,10 @@ def totals(report: Report) -> dict[str, Any]:
         "xla_compiles": sum(executable.origin == "compiled" for executable in executables),
         "disk_hits": sum(executable.origin == "disk" for executable in executables),
         "executions": sum(executable.runs for executable in executables),
-        "recompiles": sum(bool(compilation.trigger) for compilation in timeline),
-        "compile_seconds": sum(compilation.seconds for compilation in timeline),
+        "recompiles": sum(compilation.is_recompilation for compilation in timeline),
+        "compile_seconds": sum(each.seconds for each in timeline) + report.other_seconds,
+        "served_in_aten": sum(segment.served_in_aten for segment in segments),
+        "served_by_larger_bucket": sum(segment.served_by_larger_bucket for segment in segments),
         "fallback_ops": fallbacks,
         "note": text.why_xla_never_ran(report.graphs, report.failure),
     }

@@ -1,6 +1,7 @@
 """Run a Plan, step by step."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +11,19 @@ from dynaxla import targets
 from dynaxla.compat.forward_ad import has_tangents
 from dynaxla.compat.observers import profiler_is_on
 from dynaxla.compat.tensors import address_of
+from dynaxla.compiler import background, warming
 from dynaxla.compiler.records import GraphRecord, PlanRecord
 from dynaxla.compiler.service import Observer, SegmentCompiler
-from dynaxla.ir.plan import Node, Plan, Segment
+from dynaxla.ir.plan import Node, Plan, Segment, TensorType
 from dynaxla.runtime import aten, weights
 from dynaxla.runtime.aten import Slots, Step
 from dynaxla.runtime.integers import range_checked
 from dynaxla.runtime.remote import runner_type
 from dynaxla.runtime.segment import SegmentRunner
 from dynaxla.targets import forks
+
+# A smaller segment compiles too quickly for a head start to matter.
+_NODES_WORTH_PREFETCHING = 200
 
 
 def _last_uses(plan: Plan) -> list[list[int]]:
@@ -44,6 +49,11 @@ def _run_watched(runner: SegmentRunner, step: Step, slots: Slots) -> None:
         (runner.run_in_aten if forks.xla_is_lost else step)(slots)
 
 
+def _returns_loss(forward: Plan) -> bool:
+    first = next(iter(forward.output_vars()), None)
+    return first is not None and isinstance(first.type, TensorType) and not first.type.shape
+
+
 class Program:
     """The callable that AOTAutograd gets for a graph."""
 
@@ -56,6 +66,12 @@ class Program:
     ) -> None:
         """`wrap` gives the step for a segment: its runner, or something around that."""
         self.plan = plan
+        self.graph = graph
+        self.is_forward = not graph.plans
+        if self.is_forward:
+            graph.name_axes(plan)
+        self.runners: list[SegmentRunner] = []
+        self.warming_steps: list[Step] = []
         self.record = PlanRecord(plan.name, [], [s for s in plan.steps if isinstance(s, Node)])
         graph.plans[plan.name] = self.record
         self.steps: list[tuple[Step, list[int]]] = []
@@ -63,13 +79,18 @@ class Program:
         for planned, freed in zip(plan.steps, _last_uses(plan), strict=True):
             step: Step
             if isinstance(planned, Segment):
-                compiler = SegmentCompiler(planned, graph.options, observer)
+                compiler = SegmentCompiler(planned, graph.options, observer, graph)
                 self.record.segments.append(compiler.record)
                 runner = runner_type(planned)(compiler, plan.settings, plan.parameters)
                 step = range_checked(planned, wrap(runner), runner.run_in_aten)
+                self.runners.append(runner)
+                self.warming_steps.append(
+                    range_checked(planned, runner.run_for_warm_up, runner.run_in_aten)
+                )
                 watched: Step = functools.partial(_run_watched, runner, step)
             else:
                 step = watched = aten.step_for(planned, plan.symbols)
+                self.warming_steps.append(step)
             self.steps.append((step, freed))
             self.watched_steps.append((watched, freed))
         # The inputs have the first slots.
@@ -82,11 +103,29 @@ class Program:
         self.parameters = on_host if self.alignment else []
         self.probe_address = 0
 
+    def precede(self, backward: "Program") -> None:
+        """Let XLA compile the backward pass beside the forward, if this ends in a loss.
+
+        Other results often require gradients only because the caller left out ``no_grad``.
+        """
+        # On a mesh, how the inputs are split is known only when they arrive.
+        if self.runners and _returns_loss(self.plan) and not self.graph.options.mesh:
+            self.runners[0].followers = [
+                runner
+                for runner in backward.runners
+                if len(runner.segment.nodes) >= _NODES_WORTH_PREFETCHING
+            ]
+
     def __call__(self, arguments: list[Any]) -> list[Any]:
         slots = arguments + self.other_slots
         # Emptying the caller's list lets each saved activation go after its last use.
         arguments.clear()
+        if not self.record.calls and self.is_forward:
+            # Dynamo builds its guards after the backend has returned, and then makes this call.
+            self.graph.seconds = time.time() - self.graph.started
         self.record.calls += 1
+        if background.failures:
+            background.raise_failure_of(self.graph.function)
         if has_tangents(slots) and self.record.segments:
             raise NotImplementedError(
                 f"{self.plan.name} was given a forward-mode tangent, which dynaxla cannot carry "
@@ -97,11 +136,33 @@ class Program:
             return self._run_forked(slots)
         if self.parameters and self._probe(slots) != self.probe_address:
             self._realign(slots)
+        if probe := warming.probe.get():
+            return self._run_for_warm_up(slots, probe)
         for step, freed in self.watched_steps if profiler_is_on() else self.steps:
             step(slots)
             for index in freed:
                 slots[index] = None
         return self.read_outputs(slots)
+
+    def _run_for_warm_up(self, slots: Slots, probe: warming.Probe) -> list[Any]:
+        of_inputs = set(self.graph.axes.values())
+        wanted = {
+            info.var.index: name
+            for name, info in self.plan.symbols.items()
+            if not info.unbacked or name in of_inputs
+        }
+        values: dict[str, int] = {}
+        for step, (_, freed) in zip(self.warming_steps, self.steps, strict=True):
+            step(slots)
+            values |= {wanted[index]: slots[index] for index in freed if index in wanted}
+            for index in freed:
+                slots[index] = None
+        values = {name: values.get(name, slots[index]) for index, name in wanted.items()}
+        probe.visits.append(warming.Visit(self.graph, self.record, values, self._is_ready))
+        return self.read_outputs(slots)
+
+    def _is_ready(self, values: dict[str, int]) -> bool:
+        return all(runner.is_ready(values) for runner in self.runners)
 
     def _run_forked(self, slots: Slots) -> list[Any]:
         with forks.standing_in():

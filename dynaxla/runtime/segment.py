@@ -9,16 +9,18 @@ import torch
 
 from dynaxla import events, targets
 from dynaxla.compat import xla
+from dynaxla.compiler import pacing, warming
 from dynaxla.compiler.executables import Executable
 from dynaxla.compiler.service import SegmentCompiler
 from dynaxla.ir import sizes
-from dynaxla.ir.plan import Place, Sizing, TensorType, Var
+from dynaxla.ir.plan import Place, Segment, Sizing, TensorType, Var
 from dynaxla.lowering.promotion import NUMBER_TYPES
 from dynaxla.lowering.segment import node_at, operand_symbols, padded_sizes
 from dynaxla.runtime import address_cache, aten, transfer
 from dynaxla.runtime.aten import Slots
 from dynaxla.runtime.host_replay import replay_on_host
 from dynaxla.runtime.launch import CheckFailed, Unloaded, launch, read_failure
+from dynaxla.runtime.stand_in import StandIn
 from dynaxla.runtime.transfer import BufferSpec, FromXla, Link, ToXla
 from dynaxla.settings import Settings
 
@@ -48,11 +50,13 @@ class SegmentRunner:
     ) -> None:
         self.compiler = compiler
         self.segment = segment = compiler.segment
-        self.settings = settings
+        self.settings = self._traced_settings = settings
         self.target = targets.named(segment.target)
         self._weights = weights
         self._output_slots = [var.index for var in segment.outputs]
         self._cached_inputs: dict[xla.Device, address_cache.SegmentInputs] = {}
+        self.followers: list[SegmentRunner] = []
+        """Segments that will be run with the same sizes, and are worth compiling meanwhile."""
         self._forget_calls()
 
     def _forget_calls(self) -> None:
@@ -69,7 +73,48 @@ class SegmentRunner:
 
     def __call__(self, slots: Slots) -> None:
         _, key_slots, calls = self._calls
-        call = calls.get(self._key(key_slots, slots)) or self._prepare(slots)
+        if call := calls.get(self._key(key_slots, slots)):
+            self._run(call, slots)
+        else:
+            self._run_anew(slots)
+
+    def _run_anew(self, slots: Slots) -> None:
+        """Ask the compiler, whatever it answered for these sizes before."""
+        values, threads, settings = self._request(self._values(slots))
+        for follower in self.followers:
+            if values.keys() >= set(follower.compiler.segment.sizing):
+                follower.compiler.prefetch(*follower._request(values))
+        executable, is_final = self.compiler.offer(values, threads, settings)
+        if executable and is_final:
+            self._run(self._remember(executable, values, slots), slots)
+            return
+        record = self.compiler.record
+        with pacing.right_of_way():
+            if executable:
+                record.served_by_larger_bucket += 1
+                events.count("served_by_larger_bucket")
+                self._run(self._call_of(executable, values), slots)
+            else:
+                record.served_in_aten += 1
+                events.count("served_in_aten")
+                self._stand_in(slots)
+
+    def run_for_warm_up(self, slots: Slots) -> None:
+        probe = warming.probe.get()
+        if probe and not probe.compiles:
+            self.compiler.observe(self._values(slots))
+            self._take_outputs(self._replay(slots), slots)
+        else:
+            # The compiler is to see these sizes, even if they have been here before.
+            self._forget_calls()
+            self(slots)
+
+    def is_ready(self, values: dict[str, int]) -> bool:
+        """Whether a call with these sizes would find its executable, as far as they tell."""
+        is_known = values.keys() >= set(self.compiler.segment.sizing)
+        return not is_known or self.compiler.has_ready(*self._request(values))
+
+    def _run(self, call: _Call, slots: Slots) -> None:
         try:
             buffers = call.weights(slots)
             for position, index, to_xla in call.inputs:
@@ -85,8 +130,7 @@ class SegmentRunner:
                 self.segment.name, call.executable, buffers, call.outputs, call.read_failure
             )
         except Unloaded:
-            self._prepare(slots)
-            self(slots)
+            self._run_anew(slots)
             return
         except torch.OutOfMemoryError:
             if not self.target.make_room():
@@ -108,20 +152,24 @@ class SegmentRunner:
         raise error
 
     def sizing_for(self, slots: Slots) -> Sizing:
-        return self._prepare(slots).executable.record.variant.sizing
+        request = self._request(self._values(slots))
+        return self.compiler.executable_for(*request).record.variant.sizing
 
-    def _prepare(self, slots: Slots) -> _Call:
-        segment, threads, unguarded = self.segment, *self._key([], slots)
-        values = {name: slots[info.var.index] for name, info in segment.symbols.items()}
-        settings = self.target.settings(self.settings, unguarded)
-        executable = self.compiler.executable_for(values, threads, settings)
+    def _values(self, slots: Slots) -> dict[str, int]:
+        return {name: slots[info.var.index] for name, info in self.segment.symbols.items()}
+
+    def _request(self, values: dict[str, int]) -> tuple[dict[str, int], int, Settings]:
+        threads, unguarded = self._key([], [])
+        return values, threads, self.target.settings(self.settings, unguarded)
+
+    def _remember(self, executable: Executable, values: dict[str, int], slots: Slots) -> _Call:
         call = self._call_of(executable, values)
         if self._calls[0] is not self.compiler.segment:
             self._forget_calls()
         _, key_slots, calls = self._calls
         if len(calls) >= _MAX_REMEMBERED_SIZES:
             calls.clear()
-        calls[(threads, unguarded, *[slots[index] for index in key_slots])] = call
+        calls[self._key(key_slots, slots)] = call
         return call
 
     def _call_of(self, executable: Executable, values: dict[str, int]) -> _Call:
@@ -153,6 +201,17 @@ class SegmentRunner:
     def _aten_steps(self) -> list[aten.Step]:
         return [aten.step_for(node, self.segment.symbols) for node in self.segment.nodes]
 
+    @functools.cached_property
+    def _stand_in(self) -> StandIn:
+        def on_xla(part: Segment) -> SegmentRunner:
+            return type(self)(self.compiler.for_part(part), self._traced_settings)
+
+        return StandIn(self.segment, on_xla)
+
+    def _take_outputs(self, replayed: Slots, slots: Slots) -> None:
+        for index in self._output_slots:
+            slots[index] = replayed[index]
+
     def _replay(self, slots: Slots) -> Slots:
         slots = list(slots)
         for step in self._aten_steps:
@@ -161,9 +220,7 @@ class SegmentRunner:
 
     def run_in_aten(self, slots: Slots) -> None:
         """In XLA's place, and counted as such."""
-        replayed = self._replay(slots)
-        for index in self._output_slots:
-            slots[index] = replayed[index]
+        self._take_outputs(self._replay(slots), slots)
         for node in self.segment.nodes:
             if node.place is Place.XLA:
                 events.count_op("fallback_ops", node.op.name)

@@ -79,7 +79,7 @@ def test_recompiles(recorded):
     first, size, bucket, mode = as_json("recompiles", str(last_report()))
     assert first["trigger"] == "" and first["seconds"] > 0
     assert "mark_dynamic(x, 0)" in size["remedy"]
-    assert bucket["level"] == "executable" and "'buckets': [32]" in bucket["remedy"]
+    assert bucket["level"] == "executable" and "{'x[0]': [32]}" in bucket["remedy"]
     assert "grad_mode" in mode["remedy"]
     assert "3 recompilations" in command("recompiles", "--check", status=1)
 
@@ -134,7 +134,7 @@ def test_names_stay_text(recorded, capsys, monkeypatch):
         b"",
         b"\xff\xfe{",
         b"[]",
-        b'{"format": "dynaxla-report", "version": 2}',
+        b'{"format": "dynaxla-report", "version": 3}',
         b'{"format": "dynaxla-report", "version": 1, "graphs": [3]}',
         b'{"format": "dynaxla-report", "version": 1}',
         pytest.param(b"[" * 100_000, id="deep"),

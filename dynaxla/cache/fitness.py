@@ -1,0 +1,40 @@
+"""Whether an entry from elsewhere could ever be used here."""
+
+import functools
+
+import torch
+
+from dynaxla import targets
+from dynaxla.cache import keys
+from dynaxla.cache.entry import Header
+from dynaxla.errors import DynaxlaError
+
+_NOUNS = {"cpu": "CPU", "device": "device"}
+
+
+@functools.cache
+def _machines() -> list[dict[str, str]]:
+    """The parts of a key that no program can change, for each device here."""
+    versions, found = {"dynaxla": keys.SOURCE, "torch": str(torch.__version__)}, []
+    for target in targets.NATIVE.values():
+        for device in target.devices():
+            try:
+                found.append(versions | target.key_parts(target.xla_device(device, 1)))
+            except DynaxlaError:
+                continue  # XLA has no plugin for it.
+    return found
+
+
+def objection(header: Header) -> str:
+    """Empty if there is none."""
+    differences = [
+        [
+            f"another {_NOUNS.get(part, f'version of {part}')} "
+            f"({header.parts.get(part, 'unknown')}; here {own})"
+            for part, own in machine.items()
+            if header.parts.get(part) != own
+        ]
+        for machine in _machines()
+    ]
+    nearest = min(differences, key=len)
+    return f"it was compiled for {' and '.join(nearest)}" if nearest else ""
