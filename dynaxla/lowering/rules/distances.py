@@ -1,7 +1,6 @@
 """Vector norms, and the distances and normalizations that are built on them."""
 
 import math
-import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ from dynaxla.ir.sizes import Size
 from dynaxla.lowering.arguments import aten, axes_of, shaped
 from dynaxla.lowering.numerics import true_divide
 from dynaxla.lowering.promotion import cast, common, literal
+from dynaxla.lowering.storing import fused_sum, stored
 from dynaxla.lowering.table import Op, rule
 
 
@@ -118,15 +118,9 @@ def _pull(grad: Value, difference: Value, distances: Value, p: float) -> Value:
 def _pulls(grad: Value, a: Value, b: Value, p: float, distances: Value) -> Value:
     """As ``[..., rows of a, features, rows of b]``, so that their sum runs along memory."""
     _require_wide_floats(a, b)
-    # Each is read many times over, so it is stored in that order first.
-    [grad], [columns], [distances] = map(hlo.barrier, (grad, hlo.move_axis(b, -1, -2), distances))
+    grad, columns, distances = map(stored, (grad, hlo.move_axis(b, -1, -2), distances))
     difference = hlo.unsqueeze(a, -1) - hlo.unsqueeze(columns, -3)
     return _pull(hlo.unsqueeze(grad, -2), difference, hlo.unsqueeze(distances, -2), p)
-
-
-def _total(pulls: Value) -> Value:
-    """One plain reduction, into which XLA fuses the pulls, and so never stores them."""
-    return hlo.reduce_many([pulls], [hlo.identity("add", pulls.dtype)], [-1], operator.add)[0]
 
 
 def _require_wide_floats(a: Value, b: Value) -> None:
@@ -149,7 +143,7 @@ def all_distances_backward(
 ) -> Value:
     if 0 in grad.extent or p == 0:
         return hlo.full(op.shape, 0, op.dtype)
-    return _total(_pulls(grad, a, b, p, distances))
+    return fused_sum(_pulls(grad, a, b, p, distances), [-1])
 
 
 @rule(aten._pdist_forward.default)
@@ -169,4 +163,4 @@ def pairwise_distances_backward(op: Op, grad: Value, x: Value, p: float, distanc
     pair = first * count - ((first * (first + 1)) >> 1) + (second - first - 1)
     grad, distances = (hlo.take(vector, [pair], [0]) for vector in (grad, distances))
     is_self = hlo.unsqueeze(hlo.eq(row, column), 1)
-    return _total(hlo.where(is_self, 0, _pulls(grad, x, x, p, distances)))
+    return fused_sum(hlo.where(is_self, 0, _pulls(grad, x, x, p, distances)), [-1])

@@ -1,6 +1,7 @@
 """`grid_sample` in two and three dimensions, and its gradients."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.numerics import opaque, true_divide
 from dynaxla.lowering.rules.resampling import cubic_far, cubic_near
+from dynaxla.lowering.storing import fused_sum, stored
 from dynaxla.lowering.table import Op, rule
 
 LINEAR, NEAREST, CUBIC = range(3)
@@ -71,37 +73,55 @@ def _product(factors: Iterable[Value]) -> Value:
     return functools.reduce(operator.mul, factors)
 
 
+def _as_rows(x: Value, row_axes: int) -> Value:
+    """The buffer as a stored matrix, whose rows are its last `row_axes` axes."""
+    shape = [math.prod(x.extent[:-row_axes]), math.prod(x.extent[-row_axes:])]
+    return stored(hlo.reshape(x.buffer, shape))
+
+
+def _from_rows(rows: Value, shape: Sequence[Dim]) -> Value:
+    return hlo.reshape(stored(rows), [hlo.capacity(dim) for dim in shape]).labelled(shape)
+
+
 class _Sampler:
-    """Its values are ``[batch, *points, *taps, channels]``, or broadcast to that."""
+    """It works on matrices of pixels or points by channels, so that a tap is one run of memory."""
 
     def __init__(self, x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> None:
-        rank = x.ndim - 2
         require(
             x.dtype.is_float and x.dtype is grid.dtype, "its operands are not of one float type"
         )
-        x, grid = hlo.widen(x), hlo.widen(grid)
-        self.axes = [0, *range(2, x.ndim)]
-        self.tap_axes = range(rank + 1, 2 * rank + 1)
-        self.weights, self.slopes, positions, inside = [], [], [], []
+        x, grid = (hlo.compact(hlo.widen(value), range(value.ndim)) for value in (x, grid))
+        rank = x.ndim - 2
+        self.image, self.points = hlo.move_axis(x, 1, -1), grid.shape[:-1]
+        self.pixel_count = math.prod(self.image.extent[:-1])
+        counter = hlo.i32 if self.pixel_count < 2**31 else hlo.i64
+        pixel = hlo.iota([grid.shape[0], *[1] * 2 * rank], 0, counter)
+        self.weights, self.slopes, inside = [], [], []
         for axis, size in enumerate(x.shape[2:]):
             coordinate = hlo.narrow(grid, rank + 1, rank - 1 - axis, 1)
             taps = _taps(coordinate, size, mode, padding, align_corners)
-            shape = [*grid.shape[:-1], *hlo.replaced([1] * rank, axis, taps.weights.shape[-1])]
+            shape = [*self.points, *hlo.replaced([1] * rank, axis, taps.weights.shape[-1])]
             position = hlo.reshape(taps.positions, shape)
             inside.append((position >= 0) & (position < size))
-            positions.append(hlo.where(inside[-1], hlo.convert(position, hlo.i64), -1))
-            self.weights.append(hlo.reshape(taps.weights, [*shape, 1]))
-            self.slopes.append(hlo.reshape(taps.slopes, [*shape, 1]))
-        self.index = [hlo.iota(positions[0].shape, 0), *positions]
-        is_inside = hlo.unsqueeze(functools.reduce(operator.and_, inside), -1)
-        self.values = hlo.where(is_inside, hlo.take(x, self.index, self.axes), 0)
+            pixel = pixel * x.extent[axis + 2] + hlo.convert(position, counter)
+            self.weights.append(hlo.reshape(taps.weights, shape))
+            self.slopes.append(hlo.reshape(taps.slopes, shape))
+        self.tap_shape = [*self.points, *pixel.shape[-rank:]]
+        # A tap outside the image reads one more row, of zeros, and its write is dropped.
+        pixel = hlo.where(functools.reduce(operator.and_, inside), pixel, self.pixel_count)
+        pixel = hlo.mask(hlo.conform(pixel, self.tap_shape), range(rank + 1), self.pixel_count)
+        self.index = _as_rows(pixel, rank)
+        self.tap_weights = hlo.unsqueeze(_as_rows(_product(self.weights), rank), -1)
+        pixels = stored(hlo.pad(_as_rows(self.image, 1), 0, [(0, 1), (0, 0)]))
+        self.values = hlo.take(pixels, [self.index], [0])
+        """``[points, taps, channels]``"""
 
 
 @rule(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default)
 def grid_sample(op: Op, x: Value, grid: Value, mode: int, padding: int, align: bool) -> Value:
     sampler = _Sampler(x, grid, mode, padding, align)
-    sums = hlo.reduce_sum(sampler.values * _product(sampler.weights), sampler.tap_axes)
-    return hlo.move_axis(sums, -1, 1)
+    sums = fused_sum(sampler.values * sampler.tap_weights, [1])
+    return hlo.move_axis(_from_rows(sums, [*sampler.points, sampler.image.shape[-1]]), -1, 1)
 
 
 @rule(aten.grid_sampler_2d_backward.default, aten.grid_sampler_3d_backward.default)
@@ -116,13 +136,17 @@ def grid_sample_backward(
     wanted: Sequence[bool],
 ) -> tuple[Value, Value]:
     sampler = _Sampler(x, grid, mode, padding, align)
-    grad = hlo.move_axis(hlo.widen(grad), 1, -1)
-    grad = hlo.reshape(grad, [*grad.shape[:-1], *[1] * len(sampler.tap_axes), grad.shape[-1]])
-    shares = grad * _product(sampler.weights)
-    grad_x = hlo.put(hlo.full(x.shape, 0, grad.dtype), sampler.index, sampler.axes, shares, "add")
-    pulls = hlo.reduce_sum(sampler.values * grad, [-1], keepdim=True)
+    channels = sampler.image.shape[-1]
+    grad = hlo.conform(hlo.move_axis(hlo.widen(grad), 1, -1), [*sampler.points, channels])
+    grad = hlo.unsqueeze(_as_rows(grad, 1), 1)
+    zeros = hlo.full([sampler.pixel_count, grad.extent[-1]], 0, grad.dtype)
+    grad_x = hlo.put(zeros, [sampler.index], [0], grad * sampler.tap_weights, "add")
+    terms = (sampler.values * grad).labelled([*sampler.index.shape, channels])
+    pulls = _from_rows(fused_sum(terms, [2]), sampler.tap_shape)
+    tap_axes = range(len(sampler.points), pulls.ndim)
     by_axis = [
-        hlo.reduce_sum(pulls * _product(hlo.replaced(sampler.weights, a, slope)), sampler.tap_axes)
-        for a, slope in enumerate(sampler.slopes)
+        fused_sum(pulls * _product(hlo.replaced(sampler.weights, axis, slope)), tap_axes)
+        for axis, slope in enumerate(sampler.slopes)
     ]
-    return grad_x, hlo.concatenate(by_axis[::-1], -1)
+    grad_x = hlo.move_axis(_from_rows(grad_x, sampler.image.shape), -1, 1)
+    return grad_x, hlo.stack(by_axis[::-1], -1)

@@ -19,6 +19,7 @@ from dynaxla.ir import sizes, traits
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering import numerics
 from dynaxla.lowering.arguments import aten
+from dynaxla.lowering.storing import stored
 from dynaxla.lowering.table import Op, rule
 
 Table = tuple[np.ndarray, np.ndarray]
@@ -199,12 +200,33 @@ def pad_from_edges(replicates: bool, op: Op, x: Value, widths: Sequence[Dim]) ->
 def pad_from_edges_backward(
     replicates: bool, op: Op, grad: Value, x: Value, widths: Sequence[Dim]
 ) -> Value:
-    grad = hlo.widen(grad)
-    for axis, before in zip(reversed(range(x.ndim)), widths[::2], strict=False):
-        sources = _edge_sources(replicates, before, x.shape[axis], grad.shape[axis])
-        zeros = hlo.full(hlo.replaced(grad.shape, axis, x.shape[axis]), 0, grad.dtype)
-        grad = hlo.put(zeros, [sources], [axis], hlo.move_axis(grad, axis, 0), "add")
+    grad, axes = hlo.widen(grad), reversed(range(x.ndim))
+    for axis, before, after in zip(axes, widths[::2], widths[1::2], strict=False):
+        if isinstance(before, int) and isinstance(after, int) and min(before, after) >= 0:
+            grad = _fold_margins(replicates, grad, axis, before, x.shape[axis], after)
+        else:
+            sources = _edge_sources(replicates, before, x.shape[axis], grad.shape[axis])
+            zeros = hlo.full(hlo.replaced(grad.shape, axis, x.shape[axis]), 0, grad.dtype)
+            grad = hlo.put(zeros, [sources], [axis], hlo.move_axis(grad, axis, 0), "add")
     return grad
+
+
+def _fold_margins(
+    replicates: bool, grad: Value, axis: int, before: int, length: Dim, after: int
+) -> Value:
+    """Add each margin to the elements that it copies, which touches far fewer than a scatter."""
+    inner = hlo.narrow(grad, axis, before, length)
+    for start, width, is_first in ((0, before, True), (before + length, after, False)):
+        if not width:
+            continue
+        margin = hlo.narrow(grad, axis, start, width)
+        if replicates:
+            margin, place = hlo.reduce_sum(margin, [axis], True), 0 if is_first else length - 1
+        else:
+            margin, place = hlo.reverse(margin, [axis]), 1 if is_first else length - 1 - width
+        total = hlo.narrow(inner, axis, place, margin.shape[axis]) + margin
+        inner = hlo.update_slice(inner, axis, place, stored(total))
+    return inner
 
 
 for _mode, _replicates in (("reflection", False), ("replication", True)):
