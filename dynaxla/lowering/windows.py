@@ -31,6 +31,11 @@ class Window:
     def spans(self) -> list[int]:
         return [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True)]
 
+    def along(self, axis: int) -> "Window":
+        """The part of this window that slides along one spatial axis."""
+        fields = (self.kernel, 1), (self.stride, 1), (self.padding, 0), (self.dilation, 1)
+        return Window(*(hlo.replaced([rest] * len(own), axis, own[axis]) for own, rest in fields))
+
     def margins(self, lengths: Sequence[Dim], counts: Sequence[Dim]) -> list[tuple[int, Dim]]:
         """The padding before and after each axis under which `counts` windows fit."""
         return [

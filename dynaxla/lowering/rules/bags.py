@@ -1,17 +1,21 @@
 """`embedding_bag` and its gradients."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
 from dynaxla.ir import sizes
-from dynaxla.ir.sizes import Dim
+from dynaxla.ir.sizes import Dim, Shape
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.rules.indexing import checked
 from dynaxla.lowering.table import Op, rule
 
 SUM, MEAN, MAX = range(3)
+
+# XLA stores the rows that a scatter adds. This many elements of them stay in the cache.
+_CHUNK = 2**15
 
 
 @dataclass(frozen=True)
@@ -35,13 +39,52 @@ def _column(vector: Value, dtype: hlo.DType) -> Value:
     return hlo.unsqueeze(hlo.convert(vector, dtype), 1)
 
 
-def _largest(rows: Value, ids: Value, bags: _Bags) -> tuple[Value, Value]:
+def _in_chunks(step: Callable[..., Value], total: Value, vectors: Sequence[Value]) -> Value:
+    """``step(total, *vectors)``, a few ids at a time. The first vector is -1 for ids to skip."""
+    vectors = [hlo.compact(x, [0]) for x in hlo.broadcast_all(*vectors)]
+    length, chunk = vectors[0].extent[0], max(_CHUNK // max(total.extent[1], 1), 1)
+    if length <= chunk:
+        return step(total, *vectors)
+    vectors = [hlo.pad(hlo.mask(x, [0], -1).buffer, -1, [(0, -length % chunk)]) for x in vectors]
+
+    def advance(start: Value, total: Value) -> list[Value]:
+        return [start + chunk, step(total, *(hlo.narrow(x, 0, start, chunk) for x in vectors))]
+
+    return hlo.loop([hlo.as_value(0, hlo.i64), total], lambda start, _: start < length, advance)[1]
+
+
+def _add_rows(
+    shape: Shape, targets: Value, table: Value, sources: Value, weights: Value | None
+) -> Value:
+    """Add up weighted rows of `table`. A target of -1 is dropped."""
+
+    def add(total: Value, targets: Value, sources: Value, weights: Value | None = None) -> Value:
+        rows = hlo.widen(hlo.take(table, [sources], [0]))
+        rows = rows if weights is None else rows * _column(weights, rows.dtype)
+        return hlo.put(total, [targets], [0], rows, "add")
+
+    vectors = [targets, sources] if weights is None else [targets, sources, weights]
+    return _in_chunks(add, hlo.full(shape, 0, table.dtype.widened), vectors)
+
+
+def _largest(shape: Shape, table: Value, ids: Value, bags: _Bags) -> tuple[Value, Value]:
     """The maximum of each bag, and the first id that has it. Both are zero for an empty bag."""
-    shape, index = [bags.sizes.shape[0], rows.shape[1]], [bags.counted]
-    best = hlo.put(hlo.full(shape, rows.dtype.lowest, rows.dtype), index, [0], rows, "maximum")
-    wins = hlo.eq(rows, hlo.take(best, index, [0])) | hlo.is_nan(rows)
-    places = hlo.where(wins, hlo.iota(rows.shape, 0), hlo.i64.highest)
-    first = hlo.put(hlo.full(shape, hlo.i64.highest, hlo.i64), index, [0], places, "minimum")
+    dtype, never = table.dtype.widened, hlo.i64.highest
+
+    def raise_to(best: Value, bag: Value, ids: Value) -> Value:
+        return hlo.put(best, [bag], [0], hlo.widen(hlo.take(table, [ids], [0])), "maximum")
+
+    best = _in_chunks(raise_to, hlo.full(shape, dtype.lowest, dtype), [bags.counted, ids])
+
+    def find(first: Value, bag: Value, ids: Value, places: Value) -> Value:
+        rows = hlo.widen(hlo.take(table, [ids], [0]))
+        wins = hlo.eq(rows, hlo.take(best, [bag], [0])) | hlo.is_nan(rows)
+        return hlo.put(
+            first, [bag], [0], hlo.where(wins, hlo.unsqueeze(places, 1), never), "minimum"
+        )
+
+    vectors = [bags.counted, ids, hlo.iota(ids.shape, 0)]
+    first = _in_chunks(find, hlo.full(shape, never, hlo.i64), vectors)
     is_filled = hlo.unsqueeze(bags.sizes > 0, 1)
     return hlo.where(is_filled, best, 0), hlo.where(is_filled, hlo.take(ids, [first], [0]), 0)
 
@@ -65,15 +108,12 @@ def embedding_bag(
     is_valid = hlo.where(is_first, hlo.eq(offsets, 0), (offsets >= 0) & (offsets <= ids.shape[0]))
     hlo.check(is_valid, "offsets must start at 0 and lie within the input")
     bags = _bags(ids, offsets, op.shape[0], padding_index)
-    rows = hlo.widen(hlo.take(table, [ids], [0]))
-    rows = rows if weights is None else rows * _column(weights, rows.dtype)
     if mode == MAX:
-        result, winners = _largest(rows, ids, bags)
+        result, winners = _largest(op.shape, table, ids, bags)
     else:
-        result = hlo.put(hlo.full(op.shape, 0, rows.dtype), [bags.counted], [0], rows, "add")
-        winners = bags.sizes
+        result, winners = _add_rows(op.shape, bags.counted, table, ids, weights), bags.sizes
     if mode == MEAN:
-        result = result / _column(hlo.maximum(bags.sizes, 1), rows.dtype)
+        result = result / _column(hlo.maximum(bags.sizes, 1), result.dtype)
     counts = bags.sizes
     if mode == SUM:
         # ATen does not count what a sum has no use for.
@@ -109,15 +149,12 @@ def embedding_bag_backward(
     require(not scale_by_frequency, "ATen's kernels differ in how they scale by frequency")
     grad, ids = hlo.widen(grad), hlo.convert(ids, hlo.i64)
     bags = _bags(ids, offsets, grad.shape[0], padding_index)
-    zeros = hlo.full(op.shape, 0, grad.dtype)
     if mode == MAX:
         winners = hlo.where(hlo.unsqueeze(bags.sizes > 0, 1), winners, -1)
-        return hlo.put_along(zeros, winners, 0, grad, "add")
+        return hlo.put_along(hlo.full(op.shape, 0, grad.dtype), winners, 0, grad, "add")
     if mode == MEAN:
         grad = grad / _column(hlo.maximum(bags.sizes, 1), grad.dtype)
-    rows = hlo.take(grad, [bags.counted], [0])
-    rows = rows if weights is None else rows * _column(weights, rows.dtype)
-    return hlo.put(zeros, [hlo.where(bags.counted < 0, -1, ids)], [0], rows, "add")
+    return _add_rows(op.shape, hlo.where(bags.counted < 0, -1, ids), grad, bags.counted, weights)
 
 
 @rule(aten._embedding_bag_per_sample_weights_backward.default)

@@ -1,5 +1,6 @@
 """Max and average pooling, and their gradients."""
 
+import math
 from collections.abc import Sequence
 
 from dynaxla import hlo
@@ -15,6 +16,10 @@ from dynaxla.lowering.table import Op, rule
 from dynaxla.lowering.windows import Window, channels_first, channels_last
 
 Ints = Sequence[int]
+
+# Up to 3 x 3 x 3. Compile time grows faster than the number of taps, and pooling one axis at a time
+# does less work from there on.
+_MOST_UNROLLED_TAPS = 27
 
 
 def _window(op: Op, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)) -> Window:
@@ -51,17 +56,40 @@ def max_pool(
 ) -> tuple[Value, Value]:
     window = _window(op, kernel, stride, padding, dilation)
     x, counts = _batched(x, window), op.shape[-len(window.kernel) :]
-    best = _pool(x, "maximum", window, counts)
     space = [1, *x.shape[1:-1], 1]
     places = hlo.reshape(hlo.iota([sizes.numel(space)], 0, hlo.i32), space)
-    index = hlo.full(best.shape, -1, hlo.i32)
-    for (_, value), (_, place) in zip(
-        window.taps(x, counts, 0), window.taps(places, counts, -1), strict=True
-    ):
-        # As in torch, the first maximum wins, but the last NaN.
-        wins = hlo.is_nan(value) | (hlo.eq(value, best) & (index < 0))
-        index = hlo.where(wins, place, index)
+    if math.prod(window.kernel) <= _MOST_UNROLLED_TAPS:
+        best = _pool(x, "maximum", window, counts)
+        index = hlo.full(best.shape, -1, hlo.i32)
+        taps = zip(window.taps(x, counts, 0), window.taps(places, counts, -1), strict=True)
+        for (_, value), (_, place) in taps:
+            index = _winner(index, place, value, best)
+    else:
+        best, index = x, places
+        for axis in reversed(range(len(counts))):
+            best, index = _max_along(best, index, window, axis, counts[axis])
     return _as_result(op, best), _as_result(op, index)
+
+
+def _winner(index: Value, place: Value, value: Value, best: Value) -> Value:
+    """As in torch, the first maximum wins, but the last NaN. A place in the padding is -1."""
+    return hlo.where(hlo.is_nan(value) | (hlo.eq(value, best) & (index < 0)), place, index)
+
+
+def _max_along(
+    x: Value, places: Value, window: Window, axis: int, count: Dim
+) -> tuple[Value, Value]:
+    """Pool one spatial axis, with a loop over its taps, so that the code does not grow."""
+    line, counts = window.along(axis), hlo.replaced(x.shape[1:-1], axis, count)
+    best = _pool(x, "maximum", line, counts)
+    padded = line.padded(x, counts, 0), line.padded(places, counts, -1)
+
+    def step(start: Value, index: Value) -> list[Value]:
+        value, place = (hlo.narrow(y, axis + 1, start, count, line.stride[axis]) for y in padded)
+        return [start + line.dilation[axis], _winner(index, place, value, best)]
+
+    state = [hlo.as_value(0, hlo.i64), hlo.full(best.shape, -1, hlo.i32)]
+    return best, hlo.loop(state, lambda start, _: start < line.spans[axis], step)[1]
 
 
 def _rank(op: Op) -> int:
