@@ -15,7 +15,8 @@ class Portable(CPU):
 
     def flags(self, settings: Settings) -> dict[str, Any]:
         # A portable program does not split its long reductions, so XLA has to.
-        return super().flags(settings) | {"xla_disable_hlo_passes": "cse_barrier_expander"}
+        disabled = "cse_barrier_expander,small-while-loop-hoisting"
+        return super().flags(settings) | {"xla_disable_hlo_passes": disabled}
 
     def precisions(self) -> tuple[str, str]:
         return "ieee", "ieee"

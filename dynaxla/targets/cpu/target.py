@@ -12,7 +12,7 @@ from dynaxla.lowering.all_rules import import_modules
 from dynaxla.settings import Settings
 from dynaxla.targets import forks
 from dynaxla.targets.base import CostModel, Target
-from dynaxla.targets.cpu import fusion, host, rules, scheduling
+from dynaxla.targets.cpu import folding, fusion, host, rules, scheduling
 
 import_modules(rules)
 
@@ -22,7 +22,10 @@ _FLAGS: dict[str, Any] = {
     "xla_cpu_enable_fast_min_max": False,
     # The first would remove our barriers before fusion; the second splits reductions into
     # windows that do not vectorize. Our form of `reduce` splits the long ones itself.
-    "xla_disable_hlo_passes": "cse_barrier_expander,tree_reduction_rewriter",
+    # The third forgets that a loop must read a buffer before a later op overwrites it.
+    "xla_disable_hlo_passes": (
+        "cse_barrier_expander,tree_reduction_rewriter,small-while-loop-hoisting"
+    ),
     # The default order computes all that it can early, which more than doubled the temporaries.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     # Otherwise a cache that is updated and then read is copied twice.
@@ -43,10 +46,15 @@ class CPU(Target):
     name = rules = "cpu"
     # A modest processor with a few cores.
     cost_model = CostModel(flops=100e9, weight_bytes=10e9, activation_bytes=30e9)
-    hlo_passes = (*Target.hlo_passes, fusion.store_shared_values, scheduling.finish_leaves_early)
+    hlo_passes = (
+        *Target.hlo_passes,
+        folding.keep_heavy_constants,
+        fusion.store_shared_values,
+        scheduling.finish_leaves_early,
+    )
     # JAX leaves it to XLA to split a long sum, and writes a maximum that must keep its NaN.
     foreign_flags: ClassVar[dict[str, Any]] = {
-        "xla_disable_hlo_passes": "cse_barrier_expander",
+        "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     }
     alignment = 64

@@ -1,0 +1,42 @@
+"""Keep XLA from computing heavy ops on constants while it compiles.
+
+It would use its interpreter, which needs seconds for what compiled code does in a millisecond, as
+when a program pools `ones_like(x)` to count the elements of each window.
+"""
+
+import math
+
+from dynaxla import hlo
+from dynaxla.hlo.graph import Block, Instruction
+from dynaxla.hlo.rewriting import live_blocks, replace_operands
+
+_HEAVY = (
+    "reduce_window",
+    "reduce",
+    "convolution",
+    "dot_general",
+    "fft",
+    "sort",
+    "scatter",
+    "gather",
+    "func.call",
+)
+# The interpreter takes about 2 µs for each element that it reads, many times over in a window.
+_MOST_FOLDED_ELEMENTS = 256
+
+
+def _volume(op: Instruction) -> int:
+    return max(math.prod(x.extent) for x in (*op.operands, *op.results))
+
+
+def keep_heavy_constants(main: Block) -> None:
+    constants: set[Instruction] = set()
+    for block, ops in live_blocks(main):
+        heavy: set[Instruction] = set()
+        for op in ops:
+            if op.name in ("if", "while", "optimization_barrier"):
+                continue
+            if all(x.op in constants for x in op.operands):
+                is_heavy = op.name in _HEAVY and op.operands and _volume(op) > _MOST_FOLDED_ELEMENTS
+                (heavy if is_heavy else constants).add(op)
+        replace_operands(block, heavy, lambda op: [*hlo.barrier(op.operands[0]), *op.operands[1:]])
