@@ -14,8 +14,7 @@ from dynaxla import hlo
 from dynaxla.hlo import Value
 from dynaxla.lowering.numerics import bits_of, in_double, opaque, polynomial
 
-MANTISSA_BITS = {hlo.f32: 23, hlo.f64: 52}
-EXPONENT_BIAS = {hlo.f32: 127, hlo.f64: 1023}
+_MANTISSA_BITS = {hlo.f32: 23, hlo.f64: 52}
 
 
 def fitted(function: Callable[[float], float], end: float, degree: int) -> list[float]:
@@ -91,9 +90,9 @@ def asin(x: Value) -> Value:
     return hlo.where(hlo.absolute(x) < 1e-9, x, hlo.elementwise("chlo.asin", x))
 
 
-def exponent_and_mantissa(x: Value) -> tuple[Value, Value]:
+def _exponent_and_mantissa(x: Value) -> tuple[Value, Value]:
     """Of a positive normal number, as floats, with the mantissa between √½ and √2."""
-    shift, bits = MANTISSA_BITS[x.dtype], bits_of(x)
+    shift, bits = _MANTISSA_BITS[x.dtype], bits_of(x)
     exponent = (bits - bits_of(hlo.as_value(math.sqrt(0.5), x.dtype))) >> shift
     mantissa = hlo.bitcast(bits - (exponent << shift), x.dtype)
     return hlo.convert(hlo.convert(exponent, hlo.i32), x.dtype), mantissa
@@ -101,7 +100,7 @@ def exponent_and_mantissa(x: Value) -> tuple[Value, Value]:
 
 def _log_by_parts(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """`combine` gets the exponent and the natural logarithm of the mantissa."""
-    exponent, mantissa = exponent_and_mantissa(x)
+    exponent, mantissa = _exponent_and_mantissa(x)
     is_ordinary = (x > 0) & (x < math.inf)
     logarithm = hlo.log(hlo.where(is_ordinary, mantissa, x))
     return combine(hlo.where(is_ordinary, exponent, 0), logarithm)

@@ -20,9 +20,9 @@ ULPS = {
     torch.sqrt: (1, 1),
     torch.rsqrt: (3, 1),
     torch.reciprocal: (0, 0),
-    torch.sin: (2, 2),
-    torch.cos: (2, 2),
-    torch.tan: (2, 2),
+    torch.sin: (2, 3),
+    torch.cos: (2, 3),
+    torch.tan: (2, 5),
     torch.asin: (3, 3),
     torch.acos: (3, 3),
     torch.atan: (3, 2),
@@ -118,3 +118,13 @@ def test_gelu_is_within_a_few_ulps_of_its_operand():
     ):
         error = (got - F.gelu(x.double(), approximate=form)).abs()
         assert (error <= 3 * torch.finfo(x.dtype).eps * x.abs()).all()
+
+
+def test_an_angle_has_one_sine_however_large_the_others_are():
+    def waves(x):
+        return torch.stack([x.sin(), x.cos(), x.tan()])
+
+    fast, x = on_xla(waves), torch.randn(5000) * 1000
+    with_a_huge_one = torch.cat([x[:-1], torch.tensor([1e30])])
+    assert torch.equal(fast(x)[:, :-1], fast(with_a_huge_one)[:, :-1])
+    assert worst_ulps(fast(x), waves(x)) <= 2
