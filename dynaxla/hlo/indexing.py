@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from dynaxla.hlo import dtypes, padding, shapes
 from dynaxla.hlo.elementwise import convert
 from dynaxla.hlo.graph import Value, emit, int_array, region
+from dynaxla.hlo.overrides import overridable
 from dynaxla.hlo.reductions import Combiner, combiner_region
 from dynaxla.hlo.static import replaced
 
 
 def _index_vectors(indices: Sequence[Value]) -> Value:
-    return shapes.stack(shapes.broadcast_all(*(convert(i, dtypes.i64) for i in indices)), -1)
+    dtype = dtypes.i32 if all(index.dtype is dtypes.i32 for index in indices) else dtypes.i64
+    return shapes.stack(shapes.broadcast_all(*(convert(index, dtype) for index in indices)), -1)
 
 
+@overridable
 def take(x: Value, indices: Sequence[Value], along: Sequence[int]) -> Value:
     """Index the axes `along` at once. The indices' common shape leads, the other axes follow."""
     x = padding.compact(x, along)
@@ -41,6 +44,7 @@ def take_runs(vector: Value, starts: Value, length: int) -> Value:
     return emit("gather", operands, [*starts.shape, length], vector.dtype, attributes)
 
 
+@overridable
 def put(
     x: Value,
     indices: Sequence[Value],
@@ -70,18 +74,21 @@ def put(
     return emit("scatter", operands, x.shape, x.dtype, attributes, [body])
 
 
-def _along_axis(x: Value, index: Value, axis: int) -> tuple[Value, Value, list[Value]]:
-    """Lay `index` out as `x` on the other axes, and give buffer coordinates for all of them."""
+def _along_axis(x: Value, index: Value, axis: int) -> tuple[Value, Value]:
+    """Lay `index` out as `x` on the other axes."""
     x = padding.compact(x, [axis])
-    index = shapes.conform(convert(index, dtypes.i64), replaced(x.shape, axis, index.shape[axis]))
-    coordinates = [shapes.iota(index.extent, other) for other in range(x.ndim)]
-    return x, index, coordinates
+    shape = replaced(x.shape, axis, index.shape[axis])
+    return x, shapes.conform(convert(index, dtypes.i64), shape)
+
+
+def _coordinates(index: Value, axis: int) -> list[Value]:
+    return [index if a == axis else shapes.iota(index.shape, a) for a in range(index.ndim)]
 
 
 def take_along(x: Value, index: Value, axis: int) -> Value:
     """Index `axis` element by element. On the other axes `index` has the sizes of `x`."""
-    x, index, coordinates = _along_axis(x, index, axis)
-    picked = take(x.buffer, replaced(coordinates, axis, index.buffer), range(x.ndim))
+    x, index = _along_axis(x, index, axis)
+    picked = take(x.buffer, _coordinates(index.buffer, axis % x.ndim), range(x.ndim))
     return picked.labelled(index.shape)
 
 
@@ -89,7 +96,14 @@ def put_along(
     x: Value, index: Value, axis: int, updates: Value, combiner: Combiner | None = None
 ) -> Value:
     """Write, or combine, `updates` where `take_along` would read."""
-    x, index, coordinates = _along_axis(x, index, axis)
-    coordinates[axis] = padding.mask(index, [axis], -1).buffer
+    x, index = _along_axis(x, index, axis)
     updates = shapes.conform(updates, index.shape).buffer
-    return put(x.buffer, coordinates, range(x.ndim), updates, combiner).labelled(x.shape)
+    index = padding.mask(index, [axis], -1).buffer
+    return put_along_buffer(x.buffer, index, axis % x.ndim, updates, combiner).labelled(x.shape)
+
+
+@overridable
+def put_along_buffer(
+    x: Value, index: Value, axis: int, updates: Value, combiner: Combiner | None
+) -> Value:
+    return put(x, _coordinates(index, axis), range(x.ndim), updates, combiner)

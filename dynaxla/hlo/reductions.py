@@ -114,12 +114,17 @@ def window_count(
 def cumulative(x: Value, axis: int, combiner: Combiner) -> Value:
     """The inclusive scan along `axis`."""
     x = padding.compact(x, [axis])
-    length = x.extent[axis]
-    if length <= 1:
+    if x.extent[axis] <= 1:
         return x
+    return scan_buffer(x.buffer, axis % x.ndim, combiner).labelled(x.shape)
+
+
+@overridable
+def scan_buffer(x: Value, axis: int, combiner: Combiner) -> Value:
+    length = x.extent[axis]
     window = replaced([1] * x.ndim, axis, length)
     pads = replaced([(0, 0)] * x.ndim, axis, (length - 1, 0))
-    return reduce_window(x.buffer, combiner, window, [1] * x.ndim, pads).labelled(x.shape)
+    return reduce_window(x, combiner, window, [1] * x.ndim, pads)
 
 
 def sort(values: Sequence[Value], axis: int, precedes: Callable[..., Value]) -> list[Value]:

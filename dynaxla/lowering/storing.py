@@ -9,7 +9,7 @@ from dynaxla.hlo import Value
 
 
 def stored(x: Value) -> Value:
-    """`x`, computed once and laid out in row-major order. A plain barrier lets XLA pick a layout."""
+    """`x`, computed once and laid out in row-major order; a barrier alone leaves XLA the layout."""
     # Without the first barrier, the loop that computes `x` would divide to find its indices.
     [shaped] = hlo.barrier(x.buffer)
     [flat] = hlo.barrier(hlo.reshape(shaped, [math.prod(x.extent)]))

@@ -27,12 +27,37 @@ class _Bags:
     sizes: Value
 
 
+def skips_ids(padding_index: Dim) -> bool:
+    return sizes.bounds(padding_index)[1] >= 0
+
+
+def bounds(ids: Value, offsets: Value) -> tuple[Value, Value]:
+    """Where the bag of each offset starts and ends; within `ids`, whatever the offsets hold."""
+    length = hlo.size_value(ids.shape[0])
+    starts = hlo.clamp(hlo.convert(hlo.compact(offsets, [0]), hlo.i64), 0, length)
+    if 0 in starts.extent:
+        return starts, starts
+    starts = hlo.mask(starts, [0], length)
+    return starts, hlo.pad(starts.buffer, length, [(-1, 1)]).labelled(starts.shape)
+
+
+@hlo.overridable
+def table_for_loop(table: Value, ids: Value) -> tuple[Value, Value]:
+    """A table, and the row of it for each id, in the form in which a loop reads them best."""
+    return table, ids
+
+
 def _bags(ids: Value, offsets: Value, count: Dim, padding_index: Dim) -> _Bags:
     one = hlo.as_value(1, hlo.i64)
     starts = hlo.put(hlo.full(ids.shape, 0, hlo.i64), [offsets], [0], one, "add")
     of_id = hlo.cumulative(starts, 0, "add") - 1
     counted = hlo.where(hlo.eq(ids, padding_index) | (of_id >= count), -1, of_id)
-    return _Bags(of_id, counted, hlo.put(hlo.full([count], 0, hlo.i64), [counted], [0], one, "add"))
+    if skips_ids(padding_index):
+        lengths = hlo.put(hlo.full([count], 0, hlo.i64), [counted], [0], one, "add")
+    else:
+        firsts, ends = bounds(ids, offsets)
+        lengths = hlo.narrow(hlo.maximum(ends - firsts, 0), 0, 0, count)
+    return _Bags(of_id, counted, lengths)
 
 
 def _column(vector: Value, dtype: hlo.DType) -> Value:
@@ -67,14 +92,22 @@ def _add_rows(
     return _in_chunks(add, hlo.full(shape, 0, table.dtype.widened), vectors)
 
 
+@hlo.overridable
+def sums(
+    shape: Shape, table: Value, ids: Value, offsets: Value, weights: Value | None, skipped: Dim
+) -> Value:
+    return _add_rows(shape, _bags(ids, offsets, shape[0], skipped).counted, table, ids, weights)
+
+
 def _largest(shape: Shape, table: Value, ids: Value, bags: _Bags) -> tuple[Value, Value]:
     """The maximum of each bag, and the first id that has it. Both are zero for an empty bag."""
     dtype, never = table.dtype.widened, hlo.i64.highest
+    table, sources = table_for_loop(table, ids)
 
     def raise_to(best: Value, bag: Value, ids: Value) -> Value:
         return hlo.put(best, [bag], [0], hlo.widen(hlo.take(table, [ids], [0])), "maximum")
 
-    best = _in_chunks(raise_to, hlo.full(shape, dtype.lowest, dtype), [bags.counted, ids])
+    best = _in_chunks(raise_to, hlo.full(shape, dtype.lowest, dtype), [bags.counted, sources])
 
     def find(first: Value, bag: Value, ids: Value, places: Value) -> Value:
         rows = hlo.widen(hlo.take(table, [ids], [0]))
@@ -83,7 +116,7 @@ def _largest(shape: Shape, table: Value, ids: Value, bags: _Bags) -> tuple[Value
             first, [bag], [0], hlo.where(wins, hlo.unsqueeze(places, 1), never), "minimum"
         )
 
-    vectors = [bags.counted, ids, hlo.iota(ids.shape, 0)]
+    vectors = [bags.counted, sources, hlo.iota(ids.shape, 0)]
     first = _in_chunks(find, hlo.full(shape, never, hlo.i64), vectors)
     is_filled = hlo.unsqueeze(bags.sizes > 0, 1)
     return hlo.where(is_filled, best, 0), hlo.where(is_filled, hlo.take(ids, [first], [0]), 0)
@@ -111,7 +144,7 @@ def embedding_bag(
     if mode == MAX:
         result, winners = _largest(op.shape, table, ids, bags)
     else:
-        result, winners = _add_rows(op.shape, bags.counted, table, ids, weights), bags.sizes
+        result, winners = sums(op.shape, table, ids, offsets, weights, padding_index), bags.sizes
     if mode == MEAN:
         result = result / _column(hlo.maximum(bags.sizes, 1), result.dtype)
     counts = bags.sizes

@@ -81,13 +81,14 @@ def _advanced(op: Op, x: Value, indices: Indices) -> tuple[list[Value], list[int
     """The index tensors, the axes that they index, and where their own axes go in the result."""
     require(not any(map(_is_mask, indices)), "it mixes masks with other indices")
     axes = [axis for axis, index in enumerate(indices) if index is not None]
-    tensors = hlo.broadcast_all(*(index for index in indices if index is not None))
+    tensors = [index for index in indices if index is not None]
     if not traits.of(op.operator).unchecked_indices:
+        tensors = hlo.broadcast_all(*tensors)
         tensors = [checked(i, x.shape[a], wraps=True) for i, a in zip(tensors, axes, strict=True)]
     else:
         tensors = [hlo.where(i < 0, i + x.shape[a], i) for i, a in zip(tensors, axes, strict=True)]
     adjacent = axes[-1] - axes[0] == len(axes) - 1
-    return tensors, axes, axes[0] if adjacent else 0
+    return hlo.broadcast_all(*tensors), axes, axes[0] if adjacent else 0
 
 
 @rule(aten.index.Tensor, aten._unsafe_index)

@@ -14,12 +14,11 @@ import numpy as np
 
 from dynaxla import hlo
 from dynaxla.errors import require
-from dynaxla.hlo import Value
+from dynaxla.hlo import Value, shapes
 from dynaxla.ir import sizes, traits
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering import numerics
 from dynaxla.lowering.arguments import aten
-from dynaxla.lowering.storing import stored
 from dynaxla.lowering.table import Op, rule
 
 Table = tuple[np.ndarray, np.ndarray]
@@ -193,7 +192,8 @@ def pad_from_edges(replicates: bool, op: Op, x: Value, widths: Sequence[Dim]) ->
     require(x.dtype is not hlo.pred, "its operand is boolean")
     for axis, before in zip(reversed(range(x.ndim)), widths[::2], strict=False):
         sources = _edge_sources(replicates, before, x.shape[axis], op.shape[axis])
-        x = hlo.move_axis(hlo.take(x, [sources], [axis]), 0, axis)
+        # Plain gathers fuse with each other, and with the arithmetic of their indices.
+        x = hlo.move_axis(hlo.take.portable(x, [sources], [axis]), 0, axis)
     return x
 
 
@@ -212,9 +212,14 @@ def pad_from_edges_backward(
 
 
 def _fold_margins(
-    replicates: bool, grad: Value, axis: int, before: int, length: Dim, after: int
+    replicates: bool, grad: Value, axis: int, before: Dim, length: Dim, after: Dim
 ) -> Value:
     """Add each margin to the elements that it copies, which touches far fewer than a scatter."""
+    if order := shapes.physical_order([grad]):
+        grad, axis = hlo.transpose(grad, order), order.index(axis)
+        return shapes.untranspose(
+            _fold_margins(replicates, grad, axis, before, length, after), order
+        )
     inner = hlo.narrow(grad, axis, before, length)
     for start, width, is_first in ((0, before, True), (before + length, after, False)):
         if not width:
@@ -225,7 +230,7 @@ def _fold_margins(
         else:
             margin, place = hlo.reverse(margin, [axis]), 1 if is_first else length - 1 - width
         total = hlo.narrow(inner, axis, place, margin.shape[axis]) + margin
-        inner = hlo.update_slice(inner, axis, place, stored(total))
+        inner = hlo.update_slice(inner, axis, place, hlo.barrier(total)[0])
     return inner
 
 

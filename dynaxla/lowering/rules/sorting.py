@@ -31,7 +31,12 @@ def _sort_key(x: Value) -> Value:
 
 
 def argsort(x: Value, axis: int, descending: bool = False) -> Value:
-    key = hlo.compact(~_sort_key(x) if descending else _sort_key(x), [axis])
+    return order_of_keys(hlo.compact(~_sort_key(x) if descending else _sort_key(x), [axis]), axis)
+
+
+@hlo.overridable
+def order_of_keys(key: Value, axis: int) -> Value:
+    """The positions in a stable sort of int32 or int64 keys."""
     positions = hlo.iota(key.shape, axis)
     if key.dtype is hlo.i64 or key.extent[axis] >= 2**31:
         return hlo.sort([key, positions], axis, lambda a, b, *_: a < b)[1]
@@ -39,6 +44,19 @@ def argsort(x: Value, axis: int, descending: bool = False) -> Value:
     packed = hlo.mask((hlo.convert(key, hlo.i64) << 32) | positions, [axis], hlo.i64.highest)
     [ordered] = hlo.sort([packed.buffer], axis, lambda a, b: a < b)
     return ordered.labelled(packed.shape) & 0xFFFFFFFF
+
+
+@hlo.overridable
+def position_of_rank(key: Value, rank: Value, axis: int) -> Value:
+    """Where the element lies that `order_of_keys` gives this rank."""
+    rank = hlo.broadcast_to(rank, hlo.replaced(key.shape, axis, 1))
+    return hlo.take_along(order_of_keys(key, axis), rank, axis)
+
+
+def _ranked(op: Op, x: Value, rank: Value, axis: int) -> Pair:
+    return _with_values(
+        op, x, axis, position_of_rank(hlo.compact(_sort_key(x), [axis]), rank, axis)
+    )
 
 
 def top_positions(x: Value, axis: int, k: Dim, largest: bool = True) -> Value:
@@ -88,7 +106,7 @@ def kth_value(op: Op, x: Value, k: Dim, dim: int, keepdim: bool) -> Pair:
     axis, x = axis_of(x, dim), at_least_1d(x)
     rank = hlo.as_value(k, hlo.i64) - 1
     hlo.check((rank >= 0) & (rank < x.shape[axis]), "kthvalue(): selected number k out of range")
-    return _with_values(op, x, axis, hlo.narrow(argsort(x, axis), axis, rank, 1))
+    return _ranked(op, x, rank, axis)
 
 
 def _median(op: Op, x: Value, dim: int | None, skips_nan: bool) -> list[Value]:
@@ -101,8 +119,7 @@ def _median(op: Op, x: Value, dim: int | None, skips_nan: bool) -> list[Value]:
         rank = (hlo.where(numbers > 0, numbers, length) - 1) >> 1
     else:
         rank = hlo.where(numbers < length, numbers, (length - 1) >> 1)
-    positions = hlo.take_along(argsort(x, axis), rank, axis)
-    return list(_with_values(op, x, axis, positions))[: len(op.results)]
+    return list(_ranked(op, x, rank, axis))[: len(op.results)]
 
 
 @rule(aten.median.default, aten.median.dim)
