@@ -1,6 +1,10 @@
-"""What `dynaxla run` starts: ``child REPORT (script | module) NAME [ARGS]...``."""
+"""What `dynaxla run` starts: ``child REPORT PROFILE (script | module) NAME [ARGS]...``.
+
+PROFILE is empty unless one is wanted.
+"""
 
 import atexit
+import contextlib
 import os
 import runpy
 import sys
@@ -10,8 +14,26 @@ from dynaxla import events
 from dynaxla.diagnostics.recorder import Recorder
 
 
+def _profile_from_first_graph(path: Path) -> None:
+    """The program may have settings to make before torch is imported."""
+    stack, pid = contextlib.ExitStack(), os.getpid()
+
+    def start(_graph: object) -> None:
+        from dynaxla.diagnostics.profiler import Profiler
+
+        events.listeners.remove(start)
+        profiler = Profiler()
+        stack.enter_context(profiler.active(from_now=False))
+        stack.callback(lambda: os.getpid() == pid and profiler.profile.save(path))
+
+    events.listeners.append(start)
+    atexit.register(stack.close)
+
+
 def main() -> None:
-    report, kind, *sys.argv = sys.argv[1:]
+    report, profile, kind, *sys.argv = sys.argv[1:]
+    if profile:
+        _profile_from_first_graph(Path(profile))
     recorder = Recorder(Path(report))
     events.listeners.append(recorder)
     atexit.register(recorder.save, complete=True)

@@ -17,6 +17,7 @@ from dynaxla.cli.output import json_option, print_json, say, short_path
 from dynaxla.diagnostics import report as reports
 from dynaxla.diagnostics import text, timeline
 from dynaxla.diagnostics.report import Report
+from dynaxla.diagnostics.timings import Profile
 
 _LINES_SHOWN = 5
 
@@ -43,15 +44,19 @@ def _wait(command: list[str]) -> int:
     return 128 - status if status < 0 else status
 
 
-def _record(kind: str, command: list[str]) -> Report:
+def _record(kind: str, command: list[str], profiled: bool) -> tuple[Report, Profile]:
     started, report = time.time(), Report(complete=False, graphs=[], breaks=[])
     with tempfile.TemporaryDirectory(prefix="dynaxla-") as scratch:
         path = Path(scratch, "report.json")
-        status = _wait([sys.executable, "-P", "-m", "dynaxla.cli.child", str(path), kind, *command])
+        profile, timings = Profile(), Path(scratch, "profile.json")
+        files = str(path), str(timings) if profiled else ""
+        status = _wait([sys.executable, "-P", "-m", "dynaxla.cli.child", *files, kind, *command])
+        with contextlib.suppress(OSError, ValueError):
+            profile = Profile.load(timings)
         with contextlib.suppress(reports.UnreadableReport):
             report = reports.load(path)
     report.command, report.started, report.exit_status = command, started, status
-    return report
+    return report, profile
 
 
 def _save(report: Report, also_to: Path | None) -> Iterator[str]:
@@ -69,6 +74,14 @@ def _save(report: Report, also_to: Path | None) -> Iterator[str]:
             also_to.write_bytes(data)
         except OSError as error:
             yield f"the report could not be saved as {also_to}: {error.strerror}"
+
+
+def _save_trace(profile: Profile, path: Path) -> Iterator[str]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        profile.export_chrome_trace(path)
+    except OSError as error:
+        yield f"the trace could not be saved as {path}: {error.strerror}"
 
 
 def _some(lines: list[str]) -> list[str]:
@@ -108,11 +121,24 @@ def _summary(report: Report) -> Iterator[str]:
     type=click.Path(dir_okay=False, path_type=Path),
     help="Also save the report in this file.",
 )
+@click.option("--profile", "profiled", is_flag=True, help="Also show the time by line and by op.")
+@click.option(
+    "--trace",
+    "trace_path",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Profile, and save a Chrome trace in this file.",
+)
 @json_option
 @click.argument("program")
 @click.argument("args", nargs=-1, type=click.UNPROCESSED)
 def run(
-    as_module: bool, report_path: Path | None, as_json: bool, program: str, args: tuple[str, ...]
+    as_module: bool,
+    report_path: Path | None,
+    profiled: bool,
+    trace_path: Path | None,
+    as_json: bool,
+    program: str,
+    args: tuple[str, ...],
 ) -> None:
     """Run a Python program unchanged, and record what dynaxla compiles.
 
@@ -127,13 +153,20 @@ def run(
         raise click.NoSuchOption(program)
     if not as_module and not os.path.exists(program):
         raise click.BadParameter(f"{program!r} does not exist", param_hint="PROGRAM")
-    if report_path and report_path.suffix == ".py":
-        message = f"{short_path(str(report_path))!r} is a program; name a JSON file"
-        raise click.BadParameter(message, param_hint="--report")
-    report = _record("module" if as_module else "script", [program, *args])
+    for option, path in (("--report", report_path), ("--trace", trace_path)):
+        if path and path.suffix == ".py":
+            message = f"{short_path(str(path))!r} is a program; name a JSON file"
+            raise click.BadParameter(message, param_hint=option)
+    profiled = profiled or trace_path is not None
+    report, profile = _record("module" if as_module else "script", [program, *args], profiled)
     problems = list(_save(report, report_path))
+    problems += _save_trace(profile, trace_path) if trace_path else ()
     if as_json:
-        print_json(timeline.totals(report) | {"problems": problems}, err=True)
+        timed = {name: getattr(profile, name) for name in ("seconds", "shares", "lines", "ops")}
+        extra = {"problems": problems, "profile": timed} if profiled else {"problems": problems}
+        print_json(timeline.totals(report) | extra, err=True)
     else:
         say(*(f"dynaxla: {line}" for line in [*_summary(report), *problems]), err=True)
+        if profiled:
+            say("", *profile.text_lines(), err=True)
     sys.exit(report.exit_status)

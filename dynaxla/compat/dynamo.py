@@ -308,3 +308,8 @@ def _compiled_with(context: Any) -> dict[str, Any]:
         backend = getattr(backend, "_torchdynamo_orig_backend", None) or backend.__wrapped__
     ours = backend.kwargs if backend.compiler_name == "dynaxla" else {}
     return {"dynamic": backend.dynamic, "options": ours.get("options") or {}}
+
+
+def enters_dynamo(function: object) -> bool:
+    """As `is_compiled`, but not for the many wrappers that only turn Dynamo off."""
+    return is_compiled(function) and not getattr(function, "_torchdynamo_disable", False)

@@ -2,13 +2,13 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalSource, GlobalStateSource
 from torch._guards import Guard
 
@@ -85,18 +85,41 @@ def while_tracing(function: Callable[..., Any], *args: Any) -> Any:
     return result
 
 
-def add_guard(holds: Callable[[], bool], text: str) -> None:
-    """Have the frame being compiled be traced again once `holds` returns False."""
+def _install(check: Callable[[Any, Any], bool], text: str) -> None:
+    """`check` gets the frame's locals and globals, once all of Dynamo's own guards have passed."""
 
     def build(builder: Any, guard: Guard) -> None:
-        add = builder.guard_manager.root.add_lambda_guard
+        add, scope = builder.guard_manager.root.add_epilogue_lambda_guard, builder.scope["G"]
         try:
-            add(lambda _locals: holds(), [text], None)
+            add(lambda local: check(local, scope), [text], None)
         except TypeError:
             # Older versions of torch take no stack.
-            add(lambda _locals: holds(), [text])
+            add(lambda local: check(local, scope), [text])
 
     install_guard(Guard(GlobalStateSource(), build))
+
+
+def add_guard(holds: Callable[[], bool], text: str) -> None:
+    """Have the frame being compiled be traced again once `holds` returns False."""
+    _install(lambda _locals, _globals: holds(), text)
+
+
+def add_size_guard(sizes: Sequence[Any], holds: Callable[..., bool], text: str) -> None:
+    """As `add_guard`, where `holds` gets each call's values of `sizes`, unless data decides them."""
+    expressions, known = [size.node.expr for size in sizes], sizes[0].node.shape_env.var_to_sources
+    symbols = list(set().union(*(expression.free_symbols for expression in expressions)))
+    if not all(known.get(symbol) for symbol in symbols):
+        return
+    names = [known[symbol][0].name for symbol in symbols]
+    spelled = "".join(f"{name() if callable(name) else name}, " for name in names)
+    read = eval(f"lambda L, G: ({spelled})", dict(_get_closure_vars()))
+
+    @functools.lru_cache(maxsize=1024)
+    def holds_for(values: tuple[int, ...]) -> bool:
+        given = dict(zip(symbols, values, strict=True))
+        return holds(*(int(expression.subs(given)) for expression in expressions))
+
+    _install(lambda local, scope: holds_for(read(local, scope)), text)
 
 
 def forget(code: types.CodeType) -> None:

@@ -36,6 +36,11 @@ _devices: set[xla.Device] = set()
 forks.keep_alive.append(lambda: [*_devices, *(executable.loaded for executable in _live)])
 
 
+def loaded_for(record: ExecutableRecord) -> xla.LoadedExecutable | None:
+    with _live_lock:
+        return next((each.loaded for each in _live if each.record is record), None)
+
+
 def _count_mappings() -> int:
     try:
         return Path("/proc/self/maps").read_bytes().count(b"\n")

@@ -22,7 +22,7 @@ op = torch.ops.dynaxla.from_jax.default
 _in_graphs: set[Function] = set()
 """A graph holds only a name, and may be lowered at any later time."""
 latest = threading.local()
-"""Its `trace` is that of the function which this thread last gave fake tensors."""
+"""Its `prediction` is for the function which this thread last gave fake tensors."""
 
 
 def _run(operands: Tensors, function: str) -> list[torch.Tensor]:
@@ -35,7 +35,8 @@ def _fake(operands: Tensors, function: str) -> list[torch.Tensor]:
         # Not traced yet: a function without a gradient is fine until one is asked for.
         results: Types = tuple(ArrayType.of(operands[position]) for position in found.wanted)
     else:
-        results, latest.trace = result_shapes.infer(found, operands)
+        latest.prediction = prediction = result_shapes.predict(found, operands)
+        results = prediction.at(prediction.symbols)
     device = eager.device_of(operands)
     return [torch.empty(result.shape, dtype=result.dtype, device=device) for result in results]
 
@@ -119,8 +120,8 @@ def _lower(op: table.Op, operands: Sequence[hlo.Value], function: str) -> list[h
     trace = found.trace(tuple(map(type_of, operands)))
     if trace.results != (traced := traced_types(op)):
         raise ValueError(
-            f"at these sizes {found.label} returns {listed(trace.results)}, but its trace with "
-            f"symbolic sizes promised {listed(traced)}; compile with dynamic=False"
+            f"at these sizes {found.label} returns {listed(trace.results)}, but other sizes "
+            f"suggested {listed(traced)}; trace it with static sizes"
         )
     return trace.emit(operands)
 

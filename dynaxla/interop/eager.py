@@ -53,5 +53,5 @@ def run(function: Function, operands: Sequence[torch.Tensor]) -> list[torch.Tens
     if link.xla_device not in compiled:
         compiled[link.xla_device] = _compile(trace, types, target, link.xla_device)
     buffers = [_to_buffer(operand, device, link) for operand in operands]
-    target.wait_for_torch(device)
+    target.before_execution(device)
     return [transfer.to_tensor(result) for result in compiled[link.xla_device].execute(buffers)]

@@ -46,15 +46,22 @@ def _bind_and_guard(held: Any, skeleton: trees.Skeleton, constants: list[Any]) -
     return bound.name
 
 
-def _latest_structure() -> Any:
-    return call_op.latest.trace.structure
+def _guard_results() -> Any:
+    """Of the call just traced. Returns how they nest."""
+    prediction = call_op.latest.prediction
+    if sizes := list(prediction.symbols.values()):
+        text = (
+            f"the results of the JAX function {prediction.function.label} have the sizes foreseen"
+        )
+        trace_time.add_size_guard(sizes, prediction.holds, text)
+    return prediction.structure
 
 
 def _call_in_graph(held: Any, args: Any, kwargs: Any) -> Any:
     skeleton, operands, constants = _split(args, kwargs)
     name = trace_time.while_tracing(_bind_and_guard, held, skeleton, constants)
     results = torch.ops.dynaxla.from_jax.default(operands, name)
-    skeleton, others = trace_time.while_tracing(_latest_structure)
+    skeleton, others = trace_time.while_tracing(_guard_results)
     return trees.join(skeleton, iter(results), iter(others))
 
 
@@ -66,8 +73,8 @@ def _call_now(held: Any, args: Any, kwargs: Any) -> Any:
     bound = functions.bind(held.function if isinstance(held, _Held) else held, skeleton, constants)
     results = call_op.call(bound.name, *operands)
     is_traced = any(map(is_fake, results))
-    trace = call_op.latest.trace if is_traced else bound.trace(tuple(map(ArrayType.of, operands)))
-    skeleton, others = trace.structure
+    types = tuple(map(ArrayType.of, operands))
+    skeleton, others = (call_op.latest.prediction if is_traced else bound.trace(types)).structure
     return trees.join(skeleton, iter(results), iter(others))
 
 

@@ -1,13 +1,13 @@
 """The shapes of a JAX function's results in terms of torch's symbolic sizes.
 
-With those, one graph serves every size. A size on which JAX cannot trace the function symbolically
-is made a constant, which costs a graph for each of its values.
+With those, one graph serves every size. Where JAX cannot trace the function with a symbol, a
+result's size that equals it is taken to follow it. A guard tests the prediction at each new size.
 """
 
 import functools
 import operator
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import torch
@@ -78,22 +78,52 @@ def _most_general(
     return naming, best
 
 
-def infer(function: Function, operands: Sequence[torch.Tensor]) -> tuple[Types, Trace]:
-    """The types of the results, with guards on what they assume; and the trace at these sizes."""
-    symbols = {str(n): n for x in operands for n in x.shape if not str(n).isdigit()}
+class Prediction(NamedTuple):
+    """The results of a function, for operands whose symbolic sizes are written as text."""
+
+    function: Function
+    operands: Types
+    symbols: dict[str, Any]
+    naming: dict[Hashable, str]
+    results: Types
+    """In JAX's variables, and in the symbols that have none."""
+    structure: Any
+
+    def at(self, sizes: Mapping[str, Any]) -> Types:
+        values = {name: sizes[symbol] for symbol, name in self.naming.items()}  # type: ignore[index]
+        return tuple(
+            ArrayType(
+                tuple(sizes[d] if isinstance(d, str) else _evaluate(d, values) for d in t.shape),
+                t.dtype,
+            )
+            for t in self.results
+        )
+
+    def holds(self, *values: int) -> bool:
+        sizes: dict[Any, int] = dict(zip(self.symbols, values, strict=True))
+        try:
+            trace = self.function.trace(_with_sizes(self.operands, sizes))
+        except Exception:
+            # Dynamo then traces again, and reports it with the user's line.
+            return False
+        return (trace.results, trace.structure) == (self.at(sizes), self.structure)
+
+
+def predict(function: Function, operands: Sequence[torch.Tensor]) -> Prediction:
+    symbols: dict[str, Any] = {str(n): n for x in operands for n in x.shape if not str(n).isdigit()}
     types = tuple(
         ArrayType(tuple(str(n) if str(n) in symbols else int(n) for n in x.shape), x.dtype)
         for x in operands
     )
-    hints: dict[Hashable, int] = {}
-    for symbol, size in symbols.items():
-        hint = size.node.hint  # type: ignore[attr-defined]
-        hints[symbol] = _UNBACKED_SAMPLE if hint is None else int(hint)
+    hints: dict[Any, int] = {
+        symbol: _UNBACKED_SAMPLE if size.node.hint is None else int(size.node.hint)
+        for symbol, size in symbols.items()
+    }
     naming, results = _most_general(function, types, tuple(hints.items()))
-    names, values = dict(naming), dict[str, Any]()
-    for symbol, size in symbols.items():
-        if symbol in names:
-            bool(values.setdefault(names[symbol], size) == size)
-        else:
-            int(size)
-    return _evaluated(results, values), function.trace(_with_sizes(types, hints))
+    unnamed = {hint: symbol for symbol, hint in hints.items() if symbol not in dict(naming)}
+    results = tuple(
+        t._replace(shape=tuple(unnamed.get(d, d) if isinstance(d, int) else d for d in t.shape))
+        for t in results
+    )
+    structure = function.trace(_with_sizes(types, hints)).structure
+    return Prediction(function, types, symbols, dict(naming), results, structure)

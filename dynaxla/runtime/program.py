@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dynaxla import targets
+from dynaxla import events, targets
 from dynaxla.compat.forward_ad import has_tangents
 from dynaxla.compat.observers import profiler_is_on
 from dynaxla.compat.tensors import address_of
@@ -138,6 +138,8 @@ class Program:
             self._realign(slots)
         if probe := warming.probe.get():
             return self._run_for_warm_up(slots, probe)
+        if events.profiler:
+            return events.profiler(self, slots)
         for step, freed in self.watched_steps if profiler_is_on() else self.steps:
             step(slots)
             for index in freed:

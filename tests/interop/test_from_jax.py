@@ -97,6 +97,13 @@ def test_result_sizes_follow_the_operands_and_padding_is_never_seen():
         want = flat - (x + 1).mean(), x[: rows // 2] + 1, torch.tensor(rows, dtype=torch.int32)
         close(fast(x, y), want, rtol=1e-5, atol=1e-5)
     assert dynaxla.stats().graphs == 1
+    # JAX cannot trace the first with a symbol, and traces the second wrongly for five rows.
+    by_length = dynaxla.from_jax(lambda x: x / len(x))
+    special = dynaxla.from_jax(lambda x: x[:2] if x.shape[0] == 5 else x)
+    fast = on_xla(lambda x: special(by_length(x)), dynamic=True)
+    for rows, graphs in ((6, 2), (7, 2), (5, 3)):
+        close(fast(x[:rows]), (x[:rows] / rows)[: 2 if rows == 5 else rows])
+        assert dynaxla.stats().graphs == graphs
     fast = on_xla(unrolled, dynamic=True)
     for rows in (2, 3):
         close(fast(x[:rows]), tuple(x[row] * row for row in range(rows)))

@@ -1,0 +1,53 @@
+"""XLA's own account of an execution, from jaxlib's profiler."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from dynaxla.compat.xla import LoadedExecutable
+
+from jaxlib import _profile_data, _profiler  # noqa: F401  # isort: skip
+
+_MARKER = "dynaxla"
+
+
+class Span(NamedTuple):
+    """The run of one instruction, in seconds since the recording began."""
+
+    instruction: str
+    start: float
+    end: float
+
+
+def optimized_text(loaded: LoadedExecutable) -> str:
+    return loaded.hlo_modules()[0].to_string()
+
+
+def _spans(data: Any) -> list[Span]:
+    """A thunk that goes on in other threads ends with a second event, which quotes its number."""
+    origin, begun, ended = 0.0, [], {}
+    for event in (e for plane in data.planes for line in plane.lines for e in line.events):
+        if event.name == _MARKER:
+            origin = event.start_ns
+        elif event.name.startswith("end: "):
+            ended[dict(event.stats).get("_c")] = event.end_ns
+        elif not event.name.startswith("Threadpool") and "hlo_op" in (stats := dict(event.stats)):
+            begun.append((stats["hlo_op"], event.start_ns, event.end_ns, stats.get("_p", -1)))
+    return [
+        Span(name, (start - origin) / 1e9, (max(end, ended.get(number, end)) - origin) / 1e9)
+        for name, start, end, number in begun
+    ]
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Span]]:
+    """The list is filled on leaving. It stays empty if another session has the profiler."""
+    options, spans = _profiler.ProfileOptions(), list[Span]()
+    options.python_tracer_level, options.enable_hlo_proto = 0, False
+    session = _profiler.ProfilerSession(options)
+    try:
+        with _profiler.TraceMe(_MARKER):
+            yield spans
+    finally:
+        with contextlib.suppress(RuntimeError):
+            spans += _spans(session.stop_and_get_profile_data())

@@ -1,0 +1,232 @@
+"""Time each step of the programs that run, and each op within their segments."""
+
+import contextlib
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from dynaxla import events, targets
+from dynaxla.compat import xla_profiler
+from dynaxla.compat.xla_profiler import Span
+from dynaxla.compiler import executables
+from dynaxla.compiler.records import ExecutableRecord, SegmentRecord
+from dynaxla.diagnostics.attribution import COPY, Attribution
+from dynaxla.diagnostics.timings import Profile, Timing
+from dynaxla.errors import DynaxlaError
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import Node, Place, Segment
+from dynaxla.runtime import aten
+from dynaxla.runtime.aten import Slots, Step
+from dynaxla.runtime.program import Program
+
+# Reading XLA's events takes longer than a small run does, so after this many runs of a segment
+# they are only clocked, and divided as the last recorded run was.
+_RECORDED_RUNS = 32
+# About 40 MB of JSON, which a trace viewer still opens.
+_MAX_TRACE_EVENTS = 200_000
+
+clock = time.perf_counter
+
+
+@torch.no_grad()
+def _eager_seconds(segment: Segment, slots: Slots) -> dict[int, float]:
+    """Run each node in ATen on the real operands: twice, because a first run sets things up."""
+    last_read = {var: i for i, node in enumerate(segment.nodes) for var in node.reads()}
+    symbols, seconds = {info.var for info in segment.symbols.values()}, {}
+    device, slots = torch.get_device_module(segment.device), list(slots)
+    for position, node in enumerate(segment.nodes):
+        step, marks = aten.step_for(node, segment.symbols), [clock()]
+        for _ in range(2):
+            try:
+                step(slots)
+            except RuntimeError:
+                # An op with a user's rule need not have a kernel. What follows has no figure.
+                return seconds
+            device.synchronize(segment.device)
+            marks.append(clock())
+        seconds[position] = min(marks[1] - marks[0], marks[2] - marks[1])
+        for var in node.reads():
+            if last_read[var] == position and var not in symbols:
+                slots[var.index] = None
+    return seconds
+
+
+def _useful_share(segment: Segment, record: ExecutableRecord, slots: Slots) -> float:
+    """How much of the executable's work is not on padding, by the target's cost model."""
+    true = {name: slots[info.var.index] for name, info in segment.symbols.items()}
+    cost, rates = segment.cost, targets.named(segment.target).cost_model
+
+    def estimate(values: dict[str, int]) -> float:
+        return (
+            sizes.substitute(cost.flops, values) / rates.flops
+            + sizes.substitute(cost.weight_bytes, values) / rates.weight_bytes
+            + sizes.substitute(cost.activation_bytes, values) / rates.activation_bytes
+        )
+
+    padded = estimate(true | dict(record.variant.sizing.capacities))
+    return min(estimate(true) / padded, 1.0) if padded else 1.0
+
+
+@dataclass
+class _Executable:
+    """What is known of one executable."""
+
+    attribution: Attribution
+    eager: dict[int, float]
+    """By node, for a run without padding."""
+    shares: dict[int, float] = field(default_factory=dict)
+    """Of a run's time, by node."""
+
+
+class Profiler:
+    """While it is active, it runs every program's steps in the program's place."""
+
+    def __init__(self) -> None:
+        self.profile = Profile()
+        self._timings: dict[tuple[Any, ...], Timing] = {}
+        self._known: dict[ExecutableRecord, _Executable] = {}
+        self._recorded: dict[Any, int] = defaultdict(int)
+        self._lock = threading.RLock()
+        """Steps take turns, because XLA's events do not say for which thread they ran."""
+        self._origin = clock()
+        self._idle_since: float | None = None
+
+    @contextlib.contextmanager
+    def active(self, from_now: bool) -> Iterator[None]:
+        """Unless `from_now`, the time before the first step and after the last is left out."""
+        if events.profiler is not None:
+            raise DynaxlaError("a profile is already being taken in this process")
+        events.profiler = self._run
+        events.listeners.append(listener := self._note_compilation)
+        self._idle_since = clock() if from_now else None
+        try:
+            yield
+        finally:
+            if from_now:
+                self._end_idling()
+            events.profiler = None
+            events.listeners.remove(listener)
+
+    def _note_compilation(self, _graph: object) -> None:
+        self.profile.compiled, self._idle_since = True, None
+
+    def _end_idling(self) -> None:
+        if self._idle_since is not None:
+            self.profile.seconds_by_kind["python"] += clock() - self._idle_since
+        self._idle_since = None
+
+    def _run(self, program: Program, slots: Slots) -> list[Any]:
+        records, backward = iter(program.record.segments), program.plan.name.endswith("(backward)")
+        if backward and program.record.calls == 1:
+            # It may just have been planned, of which no listener is told.
+            self._idle_since = None
+        for planned, (step, freed) in zip(program.plan.steps, program.steps, strict=True):
+            with self._lock:
+                self._end_idling()
+                if isinstance(planned, Segment):
+                    self._segment(next(records), step, slots, backward)
+                else:
+                    self._node(planned, step, slots, backward)
+                self._idle_since = clock()
+            for index in freed:
+                slots[index] = None
+        return program.read_outputs(slots)
+
+    def _add(self, node: Node, backward: bool, seconds: float, eager: float, in_aten: bool) -> None:
+        if (key := (node.op.name, node.source, backward, in_aten)) not in self._timings:
+            self._timings[key] = Timing(*key)
+            self.profile.timings.append(self._timings[key])
+        timing = self._timings[key]
+        timing.calls += 1
+        timing.seconds += seconds
+        timing.eager_seconds += eager
+
+    def _trace(self, name: str, start: float, seconds: float, lane: int, **details: Any) -> None:
+        if len(self.profile.trace_events) < _MAX_TRACE_EVENTS:
+            times = {"ts": 1e6 * (start - self._origin), "dur": 1e6 * seconds}
+            event = {"name": name, "ph": "X", "pid": 0, "tid": lane, **times, "args": details}
+            self.profile.trace_events.append(event)
+
+    def _node(self, node: Node, step: Step, slots: Slots, backward: bool) -> None:
+        start = clock()
+        step(slots)
+        seconds = clock() - start
+        if node.place in (Place.HOST, Place.VIEW):
+            self.profile.seconds_by_kind["python"] += seconds
+            return
+        self.profile.seconds_by_kind["copies" if node.place is Place.WRITE_BACK else "aten"] += (
+            seconds
+        )
+        self._add(node, backward, seconds, seconds, in_aten=True)
+        self._trace(node.op.name, start, seconds, 0, source=node.source)
+
+    def _segment(self, record: SegmentRecord, step: Step, slots: Slots, backward: bool) -> None:
+        segment, before = record.segment, list(slots)
+        runs = {each: each.runs for each in list(record.executables)}
+        is_recorded = self._recorded[record] < _RECORDED_RUNS
+        with xla_profiler.recording() if is_recorded else contextlib.nullcontext([]) as spans:
+            start = clock()
+            step(slots)
+            seconds = clock() - start
+        self._recorded[record] += 1
+        ran = next((e for e in list(record.executables) if e.runs > runs.get(e, 0)), None)
+        self._trace(segment.name, start, seconds, 0)
+        if ran is None:
+            # ATen stood in for XLA.
+            self.profile.seconds_by_kind["aten"] += seconds
+            return
+        useful = _useful_share(segment, ran, before)
+        if (known := self._known.get(ran)) is None:
+            loaded = executables.loaded_for(ran)
+            eager = {p: s / (useful or 1) for p, s in _eager_seconds(segment, before).items()}
+            attribution = Attribution(xla_profiler.optimized_text(loaded) if loaded else "")
+            self._known[ran] = known = _Executable(attribution, eager)
+            self._recorded[record] = 0
+        if ran not in runs:
+            seconds = sum(known.attribution.seconds(spans).values()) or max(
+                seconds - ran.seconds, 0
+            )
+        self._divide(known, spans, seconds)
+        self._account(segment, known, seconds, useful, backward)
+        self._trace_kernels(segment, known.attribution, spans, start)
+
+    @staticmethod
+    def _divide(known: _Executable, spans: list[Span], seconds: float) -> None:
+        if spans:
+            spent = known.attribution.seconds(spans)
+            total = max(seconds, sum(spent.values()))
+            known.shares = {p: s / total for p, s in spent.items() if p != COPY and total}
+        elif not known.shares and (total := sum(known.eager.values())):
+            # Where XLA reports no kernels, eager's proportions are all that there is.
+            known.shares = {position: each / total for position, each in known.eager.items()}
+
+    def _account(
+        self, segment: Segment, known: _Executable, seconds: float, useful: float, backward: bool
+    ) -> None:
+        computing, kinds = seconds * sum(known.shares.values()), self.profile.seconds_by_kind
+        kinds["xla"] += computing * useful
+        kinds["padding"] += computing * (1 - useful)
+        kinds["copies"] += max(seconds - computing, 0)
+        for position, node in enumerate(segment.nodes):
+            if node.place is Place.XLA or position in known.shares:
+                own, eager = known.shares.get(position, 0), known.eager.get(position, 0)
+                self._add(node, backward, seconds * own, eager * useful, in_aten=False)
+
+    def _trace_kernels(
+        self, segment: Segment, attribution: Attribution, spans: list[Span], start: float
+    ) -> None:
+        """Kernels that overlap go on separate lanes."""
+        lanes: list[float] = []
+        for span in sorted(spans, key=lambda span: span.start):
+            lane = next((i for i, free in enumerate(lanes) if free <= span.start), len(lanes))
+            lanes[lane : lane + 1] = [span.end]
+            shares = attribution.shares(span.instruction)
+            nodes = [segment.nodes[p] for p in sorted(shares, key=shares.get) if p != COPY][::-1]  # type: ignore[arg-type]
+            name = nodes[0].op.name if nodes else "copy"
+            details = {"kernel": span.instruction, "ops": [node.describe() for node in nodes]}
+            self._trace(name, start + span.start, span.end - span.start, lane + 1, **details)
