@@ -105,7 +105,7 @@ def add_guard(holds: Callable[[], bool], text: str) -> None:
 
 
 def add_size_guard(sizes: Sequence[Any], holds: Callable[..., bool], text: str) -> None:
-    """As `add_guard`, where `holds` gets each call's values of `sizes`, unless data decides them."""
+    """As `add_guard`; `holds` gets each call's `sizes`. None may depend on data."""
     expressions, known = [size.node.expr for size in sizes], sizes[0].node.shape_env.var_to_sources
     symbols = list(set().union(*(expression.free_symbols for expression in expressions)))
     if not all(known.get(symbol) for symbol in symbols):

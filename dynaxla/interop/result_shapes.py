@@ -13,7 +13,7 @@ import jax
 import torch
 
 from dynaxla.interop.functions import Function
-from dynaxla.interop.tracing import ArrayType, Trace, Types
+from dynaxla.interop.tracing import ArrayType, Types
 
 _OPERATIONS = {
     "floordiv": operator.floordiv,

@@ -176,9 +176,10 @@ class _Specialized:
 def _needs_x64(array: Any, dtype: torch.dtype, name: str) -> bool:
     """Integers may come narrow, as JAX has them by default. Floats must not have lost digits."""
     is_wide = array.dtype == JAX_TYPES[dtype]
-    if dtype in DOUBLES and not is_wide:
+    will_narrow = isinstance(array, jax.core.Tracer) and not jax.enable_x64.value
+    if dtype in DOUBLES and (will_narrow or not is_wide):
         raise TypeError(
-            f"{name} is {array.dtype}, but the module takes {JAX_TYPES[dtype]}. JAX narrows "
+            f"the module takes {name} as {JAX_TYPES[dtype]}, but JAX narrows "
             "64-bit arrays unless x64 is on: work within `with jax.enable_x64(True):`."
         )
     if dtype in LONGS and isinstance(array, np.ndarray):

@@ -90,8 +90,9 @@ def test_dtypes_survive():
     model, x = nn.Linear(3, 2).double(), torch.randn(4, 3, dtype=torch.float64)
     params, apply = dynaxla.to_jax(model, (x,))
     close(apply(params, x.numpy()), model(x), 1e-14)
-    with pytest.raises(TypeError, match="enable_x64"):
-        jax.jit(apply)(params, x.numpy())
+    for transform in (jax.jit, jax.grad):
+        with pytest.raises(TypeError, match="enable_x64"):
+            transform(apply)(params, x.numpy())
     with jax.enable_x64(True):
         grads = jax.jit(jax.grad(lambda params: apply(params, x.numpy()).sum()))(params)
     close(grads["weight"], x.sum(0).expand(2, 3), 1e-14)
