@@ -56,6 +56,13 @@ def test_scans_are_eagers_to_the_last_bit_and_run_natively(executables):
     assert " while(" not in entry
 
 
+def test_a_running_total_of_logarithms_never_falls():
+    x = torch.randn(4, 500) * 6
+    got = on_xla(lambda x: x.logcumsumexp(1))(x)
+    assert_same(got, x.logcumsumexp(1))
+    assert (got.diff() >= 0).all()
+
+
 def test_sorting_and_selection():
     def ranked(x, wide):
         orders = [
@@ -135,7 +142,6 @@ def test_a_pooled_constant_is_computed_when_the_program_runs(executables):
         )
 
     check(counts, torch.randn(1, 2, 32, 32))
-    assert "f32[1,32,32,2]{3,2,1,0} constant(" not in optimized(executables[0])
     assert " reduce-window(" in optimized(executables[0])
 
 

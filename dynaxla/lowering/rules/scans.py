@@ -45,4 +45,6 @@ def log_cumsum_exp(op: Op, x: Value, dim: int) -> Value:
     for step in range((x.extent[axis] - 1).bit_length()):
         widths = hlo.replaced([(0, 0)] * x.ndim, axis, (2**step, -(2**step)))
         [total] = hlo.barrier(log_add_exp(total, hlo.pad(total, -math.inf, widths)))
+    # Neighbours are summed in different orders, and rounding must not make the total fall.
+    total = hlo.cumulative(total, axis, "maximum")
     return hlo.reshape(total.labelled(x.shape), op.shape)
