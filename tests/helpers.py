@@ -5,6 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import dynaxla
+from dynaxla.compiler import executables
 
 IS_OLDEST_TORCH = torch.__version__ < "2.12"
 
@@ -58,3 +59,9 @@ def check(fn, *args, grad=False, options=None, **tolerance):
         got, want = fast(*args), fn(*args)
     assert_same(got, want, **tolerance)
     assert dynaxla.stats().executions > before
+
+
+def temporary_bytes():
+    """What XLA sets aside for the temporaries of the executable that ran last."""
+    latest = max(executables._live, key=lambda executable: executable.last_used)
+    return latest.loaded.get_compiled_memory_stats().temp_size_in_bytes

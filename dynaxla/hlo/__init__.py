@@ -103,12 +103,14 @@ from dynaxla.hlo.shapes import (
     move_axis,
     narrow,
     pad,
+    physical_order,
     reshape,
     reverse,
     squeeze,
     stack,
     transpose,
     unsqueeze,
+    untranspose,
     update_slice,
 )
 from dynaxla.hlo.static import constant, replaced

@@ -1,10 +1,10 @@
 """What passes over a built function share."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from dynaxla.hlo.graph import Block, Instruction, Value, builder
+from dynaxla.hlo.dtypes import DType
+from dynaxla.hlo.graph import Block, Instruction, Value, builder, emit
 from dynaxla.hlo.printer import bodies, live_ops
 
 MOVES = ("broadcast_in_dim", "reshape", "transpose", "slice", "dynamic_slice", "reverse")
@@ -33,23 +33,34 @@ def _rebuilding(block: Block) -> Iterator[list[Instruction]]:
         current.block, current.location = outer, ""
 
 
-def wrap_results(
-    block: Block, chosen: Collection[Instruction], wrap: Callable[[Value], Value]
+def rebuild(
+    block: Block, chosen: Collection[Instruction], build: Callable[[Instruction], Value]
 ) -> None:
-    """Have the readers of each chosen op read ``wrap(result)``, which must end in a new op."""
+    """Compute each chosen op's result as ``build(op)`` does, which must end in a new op."""
     with _rebuilding(block) as ops:
         for op in ops:
             if op in chosen:
-                # Readers hold `op` itself, so a copy does its work and it becomes the wrapper.
-                work, result = dataclasses.replace(op), op.results[0]
-                work.results = [Value(work, 0, result.shape, result.dtype)]
-                block.ops.append(work)
                 builder().location = op.location
-                last = wrap(work.results[0].buffer).op
+                last = build(op).op
+                # Readers hold `op` itself, so it becomes that last op.
                 assert block.ops.pop() is last
+                block.emitted.clear()
                 op.name, op.operands, op.attributes = last.name, last.operands, last.attributes
                 op.regions, op.detail = last.regions, last.detail
             block.ops.append(op)
+
+
+def again(op: Instruction, operands: Sequence[Value], dtype: DType) -> Value:
+    """The same op on other operands, as a whole buffer."""
+    extent = op.results[0].extent
+    return emit(op.name, operands, extent, dtype, op.attributes, op.regions, op.detail)
+
+
+def wrap_results(
+    block: Block, chosen: Collection[Instruction], wrap: Callable[[Value], Value]
+) -> None:
+    """Have the readers of each chosen op read ``wrap(result)``."""
+    rebuild(block, chosen, lambda op: wrap(again(op, op.operands, op.results[0].dtype)))
 
 
 def replace_operands(

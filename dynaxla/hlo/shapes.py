@@ -154,6 +154,23 @@ def _latest(x: Value, axis: int, start: Dim | Value) -> int:
     return int(max(min(upper, x.extent[axis]), 0))
 
 
+def _before_updates(x: Value, axis: int, start: int, length: int) -> tuple[Value, int]:
+    """Where a stretch of `x` can be read without making `x`, whose update may cost a whole copy."""
+    while x.op.name == "dynamic_update_slice" and not x.is_padded:
+        old, update, *offsets = x.op.operands
+        if offsets[axis].op.name != "constant":
+            break
+        first, count = int(offsets[axis].op.detail), update.extent[axis]
+        if start + length <= first or first + count <= start:
+            x = old.buffer
+            continue
+        is_within = first <= start and start + length <= first + count
+        if is_within and update.extent == tuple(replaced(x.extent, axis, count)):
+            return update.buffer, start - first
+        break
+    return x, start
+
+
 def narrow(x: Value, axis: int, start: Dim | Value, length: Dim, step: int = 1) -> Value:
     """`length` elements of `axis`, `step` apart, from `start` on. They must all lie within `x`."""
     if sizes.same(start, 0) and sizes.same(length, x.shape[axis]) and step == 1:
@@ -161,6 +178,8 @@ def narrow(x: Value, axis: int, start: Dim | Value, length: Dim, step: int = 1) 
     if order := physical_order([x]):
         stored = transpose(x, order)
         return untranspose(narrow(stored, order.index(axis % x.ndim), start, length, step), order)
+    if isinstance(start, int) and isinstance(length, int) and step == 1:
+        x, start = _before_updates(x, axis % x.ndim, start, length)
     x, length = padding.compact(x, [axis]), axes.as_prefix(length)
     span = max((axes.capacity(length) - 1) * step + 1, 0)
     if isinstance(start, int):

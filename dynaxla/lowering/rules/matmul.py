@@ -10,10 +10,14 @@ from dynaxla.lowering.table import Op, rule
 _EQUATIONS = {(1, 1): "k,k->", (2, 1): "ik,k->i", (2, 2): "ik,kj->ij", (3, 3): "bik,bkj->bij"}
 
 
+def accumulator(a: Value, b: Value) -> hlo.DType:
+    return (a.dtype if a.dtype.is_float else b.dtype).widened
+
+
 @hlo.overridable
 def contract(equation: str, a: Value, b: Value) -> Value:
     """`hlo.einsum` of operands as they are stored, accumulated and returned in at least float32."""
-    wide = (a.dtype if a.dtype.is_float else b.dtype).widened
+    wide = accumulator(a, b)
     if a.dtype is not b.dtype:
         a, b = hlo.convert(a, wide), hlo.convert(b, wide)
     return hlo.einsum(equation, a, b, wide, exact=settings().matmul_precision == "ieee")

@@ -28,3 +28,10 @@ def _facts() -> dict[str, str]:
 def identity() -> str:
     digest = hashlib.sha256(repr(_facts()).encode()).hexdigest()[:32]
     return f"{platform.machine()} {_facts().get('model name', '')} {digest}"
+
+
+@functools.cache
+def has_bfloat16_products() -> bool:
+    """Without such instructions, a product in bfloat16 is slower than one in float32."""
+    features = f"{_facts().get('flags', '')} {_facts().get('Features', '')}".split()
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(features)

@@ -4,6 +4,7 @@ XLA's dot beats its convolution on small images and for a weight's gradient, and
 convolution is slower than a sum of shifted slices by a factor of 20 to 70.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -11,9 +12,12 @@ from collections.abc import Sequence
 from dynaxla import hlo
 from dynaxla.hlo import Value
 from dynaxla.ir.sizes import Dim
-from dynaxla.lowering import convolving
+from dynaxla.lowering import convolving, tuning
+from dynaxla.lowering.context import settings
 from dynaxla.lowering.convolving import cropped, kernel_first
 from dynaxla.lowering.windows import Window, interleave
+from dynaxla.targets.cpu import host
+from dynaxla.targets.cpu.products import minor_letter
 
 # An im2col matrix beyond the cache loses to XLA's convolution, which builds it in tiles.
 _MOST_PATCH_BYTES = 5 * 2**20
@@ -32,12 +36,20 @@ def _has_own_form(x: Value, weight_shape: Sequence[Dim], groups: int) -> bool:
     fixed = all(isinstance(dim, int) for dim in (*x.shape[1:], *weight_shape))
     if not fixed or not 0 < math.prod(x.extent) < 2**30:
         return False
-    depthwise = groups == weight_shape[0] and weight_shape[1] == 1
-    return groups == 1 or (depthwise and math.prod(weight_shape[2:]) <= _MOST_DEPTHWISE_TAPS)
+    if _is_depthwise(weight_shape, groups):
+        return math.prod(weight_shape[2:]) <= _MOST_DEPTHWISE_TAPS
+    return True
 
 
-def _im2col(x: Value, window: Window, counts: Sequence[Dim]) -> list[Value]:
-    """The matrix with a row for each window, in parts that need not all exist at once."""
+def _is_depthwise(weight_shape: Sequence[Dim], groups: int) -> bool:
+    return groups > 1 and groups == weight_shape[0] and weight_shape[1] == 1
+
+
+def _im2col(x: Value, window: Window, counts: Sequence[Dim], unit: int) -> list[Value]:
+    """The matrix with a row for each window, in parts that need not all exist at once.
+
+    The rows of each part are a multiple of `unit`.
+    """
     rows, width = x.extent[0] * math.prod(map(int, counts)), math.prod(window.kernel) * x.extent[-1]
     if math.prod(window.kernel) == 1:
         [(_, only)] = window.taps(x.buffer, counts, 0)
@@ -53,7 +65,11 @@ def _im2col(x: Value, window: Window, counts: Sequence[Dim]) -> list[Value]:
         starts = starts * length + place + tap
     starts = hlo.reshape(starts * x.extent[-1], [rows, starts.numel // rows])
     count = min(math.ceil(rows * width * x.dtype.bits / 8 / _PATCH_BYTES_AT_ONCE), _MOST_PARTS)
-    memory, step, parts = hlo.reshape(padded, [padded.numel]), math.ceil(rows / count), []
+    memory, step, parts = (
+        hlo.reshape(padded, [padded.numel]),
+        math.ceil(rows / unit / count) * unit,
+        [],
+    )
     for first in range(0, rows, step):
         # Fused with its neighbours, the gather would work out an address for every element.
         [some] = hlo.barrier(hlo.narrow(starts, 0, first, min(step, rows - first)))
@@ -62,51 +78,136 @@ def _im2col(x: Value, window: Window, counts: Sequence[Dim]) -> list[Value]:
     return parts
 
 
-def _im2col_is_slow(x: Value, window: Window, groups: int) -> bool:
+def _im2col_is_slow(x: Value, window: Window) -> bool:
     """XLA's own convolution wins where patches are many, or short as with an image's channels."""
     taps, run = math.prod(window.kernel), window.kernel[-1] * x.extent[-1]
     size = math.prod(x.extent) * taps / math.prod(window.stride) * x.dtype.bits / 8
-    return groups == 1 and taps > 1 and (run < _SHORTEST_RUN or size > _MOST_PATCH_BYTES)
+    return taps > 1 and (run < _SHORTEST_RUN or size > _MOST_PATCH_BYTES)
 
 
 @convolving.convolve.on("cpu")
 def convolve(x: Value, weight: Value, window: Window, groups: int, counts: Sequence[Dim]) -> Value:
-    x, weight = hlo.widen(x), hlo.widen(weight)
-    if not _has_own_form(x, weight.shape, groups) or _im2col_is_slow(x, window, groups):
-        return convolving.convolve.portable(x, weight, window, groups, counts)
-    channels = weight.extent[0]
-    if groups > 1:
-        [kernel] = hlo.barrier(
-            hlo.reshape(kernel_first(weight), [weight.numel // channels, channels])
+    factors = _factor_type(x, weight)
+    if not _has_own_form(x, weight.shape, groups):
+        return _native(window, groups, counts, x, weight)
+    forms: dict[str, tuning.Form] = {"native": functools.partial(_native, window, groups, counts)}
+    if _is_depthwise(weight.shape, groups):
+        forms = {"slices": functools.partial(_shifted_slices, window, counts)}
+    else:
+        forms["im2col"] = functools.partial(_by_im2col, window, groups, counts, factors)
+        # Only the library's dot has bfloat16 instructions, and XLA has no fast float64 kernel.
+        is_plain = factors is hlo.f32 and groups == 1
+        forms = tuning.preferring(
+            "native" if is_plain and _im2col_is_slow(x, window) else "im2col", forms
         )
-        taps = window.taps(x, counts, 0, stored=True)
-        terms = [tap * hlo.narrow(kernel, 0, row, 1) for row, (_, tap) in enumerate(taps)]
-        return sum(terms[1:], terms[0])
-    kernel = hlo.reshape(hlo.move_axis(weight, 1, -1), [channels, weight.numel // channels])
-    y = hlo.concatenate([hlo.einsum("pk,ok->po", p, kernel) for p in _im2col(x, window, counts)], 0)
-    return hlo.reshape(y, [x.extent[0], *counts, channels]).labelled(
-        [x.shape[0], *counts, channels]
+    y = tuning.choose(f"convolution {window} {groups} {counts}", forms, x.buffer, weight)
+    return y.labelled([x.shape[0], *counts, weight.shape[0]])
+
+
+def _factor_type(x: Value, weight: Value) -> hlo.DType:
+    may_round = x.dtype is hlo.f32 and settings().convolution_precision == "bf16"
+    is_narrow = x.dtype is weight.dtype is hlo.bf16 or may_round
+    return hlo.bf16 if is_narrow and host.has_bfloat16_products() else x.dtype.widened
+
+
+def _native(window: Window, groups: int, counts: Sequence[Dim], x: Value, weight: Value) -> Value:
+    return convolving.convolve.portable(hlo.widen(x), hlo.widen(weight), window, groups, counts)
+
+
+def _shifted_slices(window: Window, counts: Sequence[Dim], x: Value, weight: Value) -> Value:
+    channels = weight.extent[0]
+    kernel = hlo.reshape(kernel_first(hlo.widen(weight)), [weight.numel // channels, channels])
+    [kernel] = hlo.barrier(kernel)
+    taps = window.taps(hlo.widen(x), counts, 0, stored=True)
+    terms = [tap * hlo.narrow(kernel, 0, row, 1) for row, (_, tap) in enumerate(taps)]
+    return sum(terms[1:], terms[0])
+
+
+def _by_groups(x: Value, groups: int) -> Value:
+    """Each group of channels becomes a batch of its own, the group being the major axis."""
+    if groups == 1:
+        return x
+    split = hlo.reshape(x, [*x.shape[:-1], groups, x.shape[-1] // groups])
+    return hlo.reshape(
+        hlo.move_axis(split, -2, 0), [groups * x.shape[0], *split.shape[1:-2], split.shape[-1]]
     )
+
+
+def _grouped_im2col(
+    x: Value, window: Window, groups: int, counts: Sequence[Dim]
+) -> list[tuple[int, int, Value]]:
+    """Parts of [groups, windows, taps], each with its first group and its first window."""
+    if groups == 1:
+        parts = _im2col(x, window, counts, 1)
+        starts = itertools.accumulate((part.extent[0] for part in parts), initial=0)
+        return [
+            (0, start, hlo.unsqueeze(part, 0)) for start, part in zip(starts, parts, strict=False)
+        ]
+    rows = x.extent[0] * math.prod(map(int, counts))
+    parts = _im2col(_by_groups(x, groups), window, counts, rows)
+    starts = itertools.accumulate((part.extent[0] // rows for part in parts), initial=0)
+    return [
+        (start, 0, hlo.reshape(part, [part.extent[0] // rows, rows, part.extent[1]]))
+        for start, part in zip(starts, parts, strict=False)
+    ]
+
+
+def _by_im2col(
+    window: Window, groups: int, counts: Sequence[Dim], factors: hlo.DType, x: Value, weight: Value
+) -> Value:
+    channels, wide = weight.extent[0], x.dtype.widened
+    weight = hlo.convert(weight, factors) if factors is hlo.bf16 else weight
+    taps = weight.numel // channels
+    if groups == 1 and minor_letter(weight, "o" + "k" * (weight.ndim - 1)) == "o":
+        kernel = hlo.transpose(hlo.reshape(kernel_first(weight), [1, taps, channels]), [0, 2, 1])
+    else:
+        kernel = hlo.reshape(hlo.move_axis(weight, 1, -1), [groups, channels // groups, taps])
+    products = []
+    for first, _, part in _grouped_im2col(hlo.convert(x, factors), window, groups, counts):
+        own = hlo.narrow(kernel, 0, first, part.extent[0])
+        if groups == 1:
+            products.append(hlo.einsum("pk,ok->po", _only(part), _only(own), wide))
+        else:
+            products.append(hlo.einsum("gpk,gok->gpo", part, own, wide))
+    y = hlo.concatenate(products, 0)
+    y = y if groups == 1 else hlo.move_axis(y, 0, 1)
+    return hlo.reshape(y, [x.extent[0], *counts, channels])
+
+
+def _only(x: Value) -> Value:
+    """Without its first axis, of length one, and in the same physical order."""
+    if x.op.name == "transpose":
+        return hlo.transpose(hlo.squeeze(x.op.operands[0], 0), [1, 0])
+    return hlo.squeeze(x, 0)
 
 
 @convolving.weight_gradient.on("cpu")
 def weight_gradient(x: Value, grad: Value, window: Window, groups: int) -> Value:
-    x, grad = hlo.widen(x), hlo.widen(grad)
+    factors, x, grad = _factor_type(x, grad), hlo.widen(x), hlo.widen(grad)
     shape = [grad.shape[-1], x.shape[-1] // groups, *window.kernel]
     counts = grad.shape[1:-1]
     if not _has_own_form(x, shape, groups) or not all(isinstance(count, int) for count in counts):
         return convolving.weight_gradient.portable(x, grad, window, groups)
     grad = hlo.align(grad, [x.shape[0], *grad.shape[1:]])
     x, grad = hlo.mask(x, [0], 0).buffer, hlo.mask(grad, [0], 0).buffer
-    if groups > 1:
+    if _is_depthwise(shape, groups):
         taps = window.taps(x, counts, 0, stored=True)
         sums = [hlo.reduce_sum(tap * grad, range(x.ndim - 1)) for _, tap in taps]
         return hlo.reshape(hlo.stack(sums, 1), shape)
-    rows, first, products = hlo.reshape(grad, [grad.numel // shape[0], shape[0]]), 0, []
-    for part in _im2col(x, window, counts):
-        products.append(hlo.einsum("po,pk->ok", hlo.narrow(rows, 0, first, part.shape[0]), part))
-        first += part.extent[0]
-    total = sum(products[1:], products[0])
+    grad = hlo.convert(_by_groups(grad, groups), factors)
+    rows = hlo.reshape(grad, [groups, grad.numel // shape[0], shape[0] // groups])
+    products = []
+    for group, window_index, part in _grouped_im2col(
+        hlo.convert(x, factors), window, groups, counts
+    ):
+        own = hlo.narrow(
+            hlo.narrow(rows, 0, group, part.extent[0]), 1, window_index, part.extent[1]
+        )
+        if groups == 1:
+            products.append(hlo.einsum("po,pk->ok", _only(own), _only(part), x.dtype))
+        else:
+            products.append(hlo.einsum("gpo,gpk->gok", own, part, x.dtype))
+    total = sum(products[1:], products[0]) if groups == 1 else hlo.concatenate(products, 0)
     return hlo.move_axis(hlo.reshape(total, [shape[0], *window.kernel, shape[1]]), -1, 1)
 
 
@@ -114,7 +215,6 @@ def weight_gradient(x: Value, grad: Value, window: Window, groups: int) -> Value
 def input_gradient(
     grad: Value, weight: Value, window: Window, groups: int, lengths: Sequence[Dim]
 ) -> Value:
-    grad, weight = hlo.widen(grad), hlo.widen(weight)
     adjoint, ones = convolving.adjoint(weight, groups), [1] * len(lengths)
     reach = convolving.adjoint_padding(window)
     if _has_own_form(grad, adjoint.shape, groups) and all(isinstance(n, int) for n in lengths):
@@ -124,7 +224,9 @@ def input_gradient(
             )
         if list(window.dilation) == ones and math.prod(window.stride) <= _MOST_PHASES:
             return _by_phases(grad, adjoint, window, groups, reach, list(map(int, lengths)))
-    return convolving.input_gradient.portable(grad, weight, window, groups, lengths)
+    return convolving.input_gradient.portable(
+        hlo.widen(grad), hlo.widen(weight), window, groups, lengths
+    )
 
 
 def _by_phases(
@@ -142,7 +244,9 @@ def _by_phases(
             weight = hlo.narrow(weight, axis + 2, first, taps, step)
             before.append(margin)
         if 0 in weight.extent:
-            phases.append(hlo.full([grad.shape[0], *counts, adjoint.shape[0]], 0, grad.dtype))
+            phases.append(
+                hlo.full([grad.shape[0], *counts, adjoint.shape[0]], 0, grad.dtype.widened)
+            )
         else:
             phases.append(
                 convolve(

@@ -1,49 +1,102 @@
-"""Matrix products, in the forms that XLA:CPU runs without copying an operand."""
+"""Which form a matrix product takes, by its shape, its dtypes and the processor."""
 
+import functools
 import math
 
 from dynaxla import hlo
-from dynaxla.hlo import DType, Value, dots, static
+from dynaxla.hlo import DType, Value, dots
 from dynaxla.hlo.dots import Equation
+from dynaxla.hlo.rewriting import UNFUSED
+from dynaxla.lowering import tuning
+from dynaxla.lowering.context import settings
 from dynaxla.lowering.rules import matmul
+from dynaxla.targets.cpu import host, products
+from dynaxla.targets.cpu.narrow import as_stored
+from dynaxla.targets.cpu.products import free_letters, minor_letter
 
+# Up to here XLA's loops keep up with memory; from there on the library's arithmetic is faster.
+_LOOP_ROWS = 3
+# The same where the library would first need a copy of the large operand.
+_LOOP_ROWS_WITHOUT_COPY = 8
 # Up to here, repacking the weight costs more than multiplying with it.
 _FEW_ROWS = 128
-
-
-def minor_letter(x: Value, letters: str) -> str:
-    """The axis that is contiguous in memory, looking through a transpose."""
-    stored = x.op.detail if x.op.name == "transpose" else range(x.ndim)
-    long = [axis for axis in range(x.ndim) if x.extent[axis] > 1]
-    return letters[max(long, key=stored.__getitem__)] if long else ""
-
-
-def _as_matrices(x: Value, letters: str, equation: Equation, name: str) -> tuple[Value, str]:
-    """The buffer as [batch, rows, columns], and its letters. The minor axis stays so."""
-    free = [letter for letter in letters if letter not in equation.batch + equation.summed]
-    groups = {"b": equation.batch, "k": equation.summed, name: free}
-    order = "b" * bool(equation.batch)
-    order += f"k{name}" if minor_letter(x, letters) in free else f"{name}k"
-    x = dots.arranged(x.buffer, letters, [letter for key in order for letter in groups[key]])
-    extents = iter(x.extent)
-    return static.reshape(x, [math.prod(next(extents) for _ in groups[k]) for k in order]), order
-
-
-@dots.dot.on("cpu")
-def dot_of_matrices(equation: Equation, a: Value, b: Value, dtype: DType, exact: bool) -> Value:
-    dims = dict(zip(equation.left + equation.right, a.shape + b.shape, strict=True))
-    a, left = _as_matrices(a, equation.left, equation, "i")
-    b, right = _as_matrices(b, equation.right, equation, "j")
-    product = dots.dot_general(Equation(left, right, "bij"), a, b, dtype, exact=True)
-    product = static.reshape(product, [dims[letter] for letter in equation.product])
-    return dots.arranged(product, equation.product, equation.output)
+# Matrices with no longer side cost the library more to set up than to multiply.
+_TINY = 8
+# A loop keeps few running totals, so it loses accuracy on longer sums.
+_LONGEST_LOOP_SUM = 2**15
+_READ_BY_LIBRARY = (hlo.f64, hlo.f32, hlo.bf16, hlo.i8, hlo.u8)
 
 
 @matmul.contract.on("cpu")
 def contract(equation: str, a: Value, b: Value) -> Value:
-    a, b = hlo.widen(a), hlo.widen(b)
-    is_linear = equation == "ik,kj->ij" and b.op.name == "transpose"
-    if is_linear and 1 < a.extent[0] <= _FEW_ROWS < b.extent[1]:
-        # XLA:CPU repacks the right operand on each call.
-        return hlo.transpose(hlo.barrier(hlo.einsum("kj,ik->ji", b, a))[0], [1, 0])
-    return matmul.contract.portable(equation, a, b)
+    """Each form widens its operands by itself."""
+    exact = settings().matmul_precision != "bf16"
+    return hlo.einsum(equation, a, b, matmul.accumulator(a, b), exact)
+
+
+def _count(x: Value, letters: str, chosen: list[str]) -> int:
+    return math.prod(x.extent[letters.index(letter)] for letter in chosen)
+
+
+def _is_in_memory(x: Value) -> bool:
+    """Or else XLA would have to compute and store it for the library."""
+    while x.op.name in ("reshape", "transpose"):
+        x = x.op.operands[0]
+    return x.op.name in (*UNFUSED, "argument")
+
+
+def _factor_type(a: Value, b: Value, dtype: DType, exact: bool) -> DType:
+    """In which the library multiplies."""
+    if dtype is hlo.f32 and host.has_bfloat16_products():
+        is_lossless = {a.dtype, b.dtype} <= {hlo.bf16, hlo.i8, hlo.u8}
+        return hlo.bf16 if is_lossless or not exact else dtype
+    return hlo.i8 if a.dtype is b.dtype is hlo.i8 and dtype is hlo.i32 else dtype
+
+
+def _swapped(form: tuning.Form) -> tuning.Form:
+    return lambda a, b: form(b, a)
+
+
+@dots.dot.on("cpu")
+def dot(equation: Equation, a: Value, b: Value, dtype: DType, exact: bool) -> Value:
+    dims = dict(zip(equation.left + equation.right, a.shape + b.shape, strict=True))
+    shape = [dims[letter] for letter in equation.output]
+    if 0 in a.extent + b.extent:
+        return hlo.full(shape, 0, dtype)
+    a, b = as_stored(a).buffer, as_stored(b).buffer
+    forms = _forms(equation, a, b, dtype, _factor_type(a, b, dtype, exact))
+    return tuning.choose(f"dot {equation} {dtype} {exact}", forms, a, b).labelled(shape)
+
+
+def _forms(
+    equation: Equation, a: Value, b: Value, dtype: DType, factors: DType
+) -> dict[str, tuning.Form]:
+    left, right, output = equation
+    mirrored = Equation(right, left, output)
+    rows, columns = (
+        _count(a, left, free_letters(equation, left)),
+        _count(b, right, free_letters(equation, right)),
+    )
+    if rows > columns and columns <= _LOOP_ROWS_WITHOUT_COPY:
+        return {name: _swapped(f) for name, f in _forms(mirrored, b, a, dtype, factors).items()}
+
+    forms: dict[str, tuning.Form] = {
+        "dot": functools.partial(products.library_dot, equation, dtype, factors),
+        "swapped dot": _swapped(functools.partial(products.library_dot, mirrored, dtype, factors)),
+    }
+    length = _count(a, left, equation.summed)
+    sums_minor = minor_letter(b, right) in equation.summed
+    if rows <= _LOOP_ROWS_WITHOUT_COPY and not dtype.is_complex and length <= _LONGEST_LOOP_SUM:
+        loop = products.row_sums if sums_minor and length > _TINY else products.scaled_rows
+        forms["loop"] = functools.partial(loop, equation, dtype)
+        needs_copy = b.dtype not in _READ_BY_LIBRARY or not _is_in_memory(b)
+        if rows <= _LOOP_ROWS or needs_copy or max(columns, length) <= _TINY:
+            return tuning.preferring("loop", forms)
+    if minor_letter(a, left) not in equation.summed and length > 1:
+        # The left operand has to be transposed: the smaller one then, or the one that need not be.
+        is_better_swapped = sums_minor or columns < rows
+    else:
+        # Only the left operand is read as it lies; bfloat16 instructions gain at any size by that.
+        has_few_rows = rows <= _FEW_ROWS < columns or (factors is hlo.bf16 and rows < columns)
+        is_better_swapped = sums_minor and has_few_rows and not equation.batch
+    return tuning.preferring("swapped dot" if is_better_swapped else "dot", forms)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from dynaxla.hlo import dtypes, shapes, static
-from dynaxla.hlo.dots import einsum
 from dynaxla.hlo.elementwise import bitcast, elementwise, is_nan, where
 from dynaxla.hlo.graph import Value, emit
 from dynaxla.hlo.reductions import Combiner, reduce_buffer
+from dynaxla.targets.cpu.products import column_sums
 
 # The most terms in one running total, whose error grows with their number. Along the minor axis
 # each vector lane has a total of its own.
@@ -58,8 +58,7 @@ def _reduce_axis(x: Value, axis: int, combiner: Combiner) -> Value:
         before, after = math.prod(x.extent[:axis]), math.prod(x.extent[axis + 1 :])
         if after >= 8:
             rows = static.reshape(x, [before, length, after])
-            total = einsum("bk,bkj->bj", shapes.full([before, length], 1, x.dtype), rows)
-            return static.reshape(total, [*x.extent[:axis], *x.extent[axis + 1 :]])
+            return static.reshape(column_sums(rows), [*x.extent[:axis], *x.extent[axis + 1 :]])
     if combiner in ("maximum", "minimum") and x.dtype is dtypes.f32 and length >= 16:
         return _extreme_by_bits(x, axis, combiner)
     return _reduce_at_once(x, [axis], combiner)

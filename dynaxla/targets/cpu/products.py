@@ -1,0 +1,118 @@
+"""Ways to multiply matrices on XLA:CPU. All take whole buffers, as `hlo.dots.dot` does.
+
+The library repacks a dot's right operand on every call, which pays only if many rows share it.
+For a few rows, XLA's own loops are faster: they read the large operand once, as it is stored,
+and fuse whatever produces it.
+"""
+
+import math
+
+from dynaxla import hlo
+from dynaxla.hlo import DType, Value, dots, static
+from dynaxla.hlo.dots import Equation
+from dynaxla.hlo.reductions import reduce_buffer
+
+# Rows that one loop reads side by side. More leave the prefetcher behind.
+_UNROLLED_ROWS = 8
+
+
+def free_letters(equation: Equation, letters: str) -> list[str]:
+    return [letter for letter in letters if letter not in equation.batch + equation.summed]
+
+
+def minor_letter(x: Value, letters: str) -> str:
+    """The axis that is contiguous in memory, looking through a transpose."""
+    stored = x.op.detail if x.op.name == "transpose" else range(x.ndim)
+    long = [axis for axis in range(x.ndim) if x.extent[axis] > 1]
+    return letters[max(long, key=stored.__getitem__)] if long else ""
+
+
+def _grouped(x: Value, letters: str, *groups: list[str]) -> Value:
+    """With one axis for each group of letters."""
+    extent = dict(zip(letters, x.extent, strict=True))
+    x = dots.arranged(x, letters, [letter for group in groups for letter in group])
+    return static.reshape(x, [math.prod(extent[letter] for letter in group) for group in groups])
+
+
+def _ungrouped(product: Value, letters: list[str], equation: Equation, a: Value, b: Value) -> Value:
+    extent = dict(zip(equation.left + equation.right, a.extent + b.extent, strict=True))
+    product = static.reshape(product, [extent[letter] for letter in letters])
+    return dots.arranged(product, letters, equation.output)
+
+
+def _as_matrices(x: Value, letters: str, equation: Equation, name: str) -> tuple[Value, str]:
+    """As [batch, rows, columns], and its letters. The minor axis stays so."""
+    groups = {"b": equation.batch, "k": equation.summed, name: free_letters(equation, letters)}
+    order = "b" * bool(equation.batch)
+    order += f"k{name}" if minor_letter(x, letters) in groups[name] else f"{name}k"
+    return _grouped(x, letters, *(groups[key] for key in order)), order
+
+
+def library_dot(equation: Equation, dtype: DType, factors: DType, a: Value, b: Value) -> Value:
+    """Operands are converted to `factors` inside the library's kernel, tile by tile.
+
+    The barriers keep all else out of it: its maximum drops NaN, and it contracts products.
+    """
+    lhs, left = _as_matrices(a, equation.left, equation, "i")
+    rhs, right = _as_matrices(b, equation.right, equation, "j")
+    if left.endswith("i"):
+        # The library takes no transposed left operand.
+        lhs, left = hlo.move_axis(lhs, -1, -2), left[:-2] + "ik"
+    lhs, rhs = (hlo.convert(hlo.barrier(x)[0], factors) for x in (lhs, rhs))
+    [product] = hlo.barrier(dots.dot_general(Equation(left, right, "bij"), lhs, rhs, dtype, True))
+    return _ungrouped(product, equation.product, equation, a, b)
+
+
+def _small_operand(equation: Equation, dtype: DType, a: Value) -> Value:
+    """[batch, rows, summed], computed once."""
+    groups = equation.batch, free_letters(equation, equation.left), equation.summed
+    return hlo.barrier(_grouped(hlo.convert(a, dtype), equation.left, *groups))[0]
+
+
+def row_sums(equation: Equation, dtype: DType, a: Value, b: Value) -> Value:
+    """For a large `b` whose summed axis is minor: each row of it meets all of `a` at once."""
+    columns = free_letters(equation, equation.right)
+    small = _small_operand(equation, dtype, a)
+    large = _grouped(b, equation.right, equation.batch, columns, equation.summed)
+    terms = hlo.convert(hlo.unsqueeze(large, 2), dtype) * hlo.unsqueeze(small, 1)
+    [sums] = hlo.barrier(reduce_buffer.portable(terms, [3], "add"))
+    letters = equation.batch + columns + free_letters(equation, equation.left)
+    return _ungrouped(sums, letters, equation, a, b)
+
+
+def scaled_rows(equation: Equation, dtype: DType, a: Value, b: Value) -> Value:
+    """For a large `b` whose summed axis is major, along which XLA does not vectorize a sum.
+
+    One loop adds up a few scaled rows at a time, and what is left to sum is small.
+    """
+    columns = free_letters(equation, equation.right)
+    small = _small_operand(equation, dtype, a)
+    large = _grouped(b, equation.right, equation.batch, equation.summed, columns)
+    (batch, rows, length), width = small.extent, large.extent[2]
+    step = length if length <= _UNROLLED_ROWS else _UNROLLED_ROWS
+    parts = []
+    for start, count, run in (
+        (0, length // step, step),
+        (length - length % step, 1, length % step),
+    ):
+        if not run:
+            continue
+        scales = static.reshape(hlo.narrow(small, 2, start, count * run), [batch, rows, count, run])
+        scales = hlo.move_axis(scales, 1, 2)
+        block = static.reshape(hlo.narrow(large, 1, start, count * run), [batch, count, run, width])
+        terms = [
+            hlo.narrow(scales, 3, i, 1) * hlo.convert(hlo.narrow(block, 2, i, 1), dtype)
+            for i in range(run)
+        ]
+        [partial] = hlo.barrier(sum(terms[1:], terms[0]))
+        parts.append(column_sums(static.reshape(partial, [batch, count, rows * width])))
+    return _ungrouped(sum(parts[1:], parts[0]), equation.product, equation, a, b)
+
+
+def column_sums(x: Value) -> Value:
+    """Of [batch, rows, columns]. As a product with ones, which XLA does vectorize."""
+    batch, rows, columns = x.extent
+    if rows == 1:
+        return static.reshape(x, [batch, columns])
+    ones = hlo.full([batch, rows], 1, x.dtype)
+    return library_dot(Equation("bk", "bkj", "bj"), x.dtype, x.dtype, ones, x)
