@@ -13,6 +13,7 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket, _highe
 from torch.utils._python_dispatch import _disable_current_modes
 
 _BUILTIN_NAMESPACES = ("aten", "prims")
+_KNOWN_NAMESPACES = (*_BUILTIN_NAMESPACES, "dynaxla_fused")
 
 
 @dataclass(frozen=True)
@@ -96,10 +97,10 @@ def is_operator(candidate: object) -> bool:
 
 
 def is_custom(target: object) -> bool:
-    """Whether it is an overload or a packet from outside ATen."""
+    """Whether it is an overload or a packet from outside ATen and dynaxla."""
     if isinstance(target, OpOverloadPacket):
         target = getattr(target, target.overloads()[0])
-    return isinstance(target, OpOverload) and target.namespace not in _BUILTIN_NAMESPACES
+    return isinstance(target, OpOverload) and target.namespace not in _KNOWN_NAMESPACES
 
 
 def overloads(op: Any) -> list[Any]:

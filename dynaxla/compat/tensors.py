@@ -71,3 +71,15 @@ def is_freed(tensor: torch.Tensor) -> bool:
         and torch._C._has_storage(tensor)
         and not tensor.untyped_storage().nbytes()
     )
+
+
+def is_plain_example(value: object) -> bool:
+    """Whether a value that Dynamo traced is a strided tensor, and no subclass or transform's."""
+    if type(value) is not torch._subclasses.FakeTensor or value.layout != torch.strided:
+        return False
+    return not value.is_nested and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    """In place, since it was made. An inference tensor keeps no count, and so may have been."""
+    return tensor.is_inference() or tensor._version > 0

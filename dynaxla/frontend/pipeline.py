@@ -3,12 +3,20 @@
 from torch.fx import GraphModule
 
 from dynaxla.compat import aot
-from dynaxla.frontend import flex_attention, floats, recurrent, returned_views, saved_layouts
+from dynaxla.frontend import (
+    flex_attention,
+    floats,
+    losses,
+    recurrent,
+    returned_views,
+    saved_layouts,
+)
 from dynaxla.options import Options
 
 
 def rewrite_dynamo_graph(module: GraphModule, options: Options) -> None:
     """In place, before autograd sees it."""
+    losses.fuse(module)
     floats.make_operands(module, options)
     flex_attention.expand(module)
     recurrent.make_loops(module)

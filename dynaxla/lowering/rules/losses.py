@@ -12,7 +12,7 @@ from dynaxla.lowering.table import Op, rule
 NONE, MEAN, SUM = range(3)
 
 
-def _target_weights(
+def target_weights(
     x: Value, target: Value, weight: Value | None, ignore_index: Dim
 ) -> tuple[Value, Value, Value]:
     """The checked targets, which of them count, and their weights."""
@@ -32,7 +32,7 @@ def nll_loss(
 ) -> tuple[Value, Value]:
     axis = min(x.ndim - 1, 1)
     target = target if x.ndim > 1 else hlo.reshape(target, [])
-    target, counts, weights = _target_weights(x, target, weight, ignore_index)
+    target, counts, weights = target_weights(x, target, weight, ignore_index)
     picked = hlo.squeeze(hlo.take_along(x, hlo.unsqueeze(target, axis), axis), axis)
     losses = hlo.where(counts, -hlo.widen(picked) * weights, 0)
     if reduction == NONE and x.ndim > 1:
@@ -54,7 +54,7 @@ def nll_loss_backward(
 ) -> Value:
     axis = min(x.ndim - 1, 1)
     target = target if x.ndim > 1 else hlo.reshape(target, [])
-    target, counts, weights = _target_weights(x, target, weight, ignore_index)
+    target, counts, weights = target_weights(x, target, weight, ignore_index)
     grad = hlo.widen(grad) / hlo.widen(total_weight) if reduction == MEAN else hlo.widen(grad)
     per_target = hlo.unsqueeze(hlo.where(counts, -grad * weights, 0), axis)
     chosen = hlo.eq(

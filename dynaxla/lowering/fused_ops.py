@@ -1,0 +1,96 @@
+"""Ops of our own that stand for several of torch's: their ATen references and their gradients.
+
+The references serve errors, `verify` and whatever else runs a Plan without XLA.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+NAMESPACE = "dynaxla_fused"
+
+_library = torch.library.Library(NAMESPACE, "DEF")
+_LOSS = "Tensor target, Tensor? weight, int reduction, SymInt ignore_index"
+_library.define(f"cross_entropy(Tensor logits, {_LOSS}) -> (Tensor, Tensor, Tensor, Tensor)")
+_library.define(
+    f"cross_entropy_backward(Tensor grad, Tensor logits, {_LOSS}, Tensor total_weight, "
+    "Tensor peak, Tensor log_total) -> Tensor"
+)
+_library.define(
+    f"linear_cross_entropy(Tensor x, Tensor matrix, Tensor? bias, {_LOSS}, ScalarType dtype, "
+    "bool[3] wanted) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+ops = getattr(torch.ops, NAMESPACE)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def cross_entropy(logits: Tensor, *loss: Any) -> tuple[Tensor, ...]:
+    """The loss, its total weight, and the two terms that turn each row into log-probabilities."""
+    peak = _wide(logits).amax(1, keepdim=True)
+    log_total = (logits - peak).exp().sum(1, keepdim=True).log()
+    return *aten.nll_loss_forward(logits.log_softmax(1), *loss), peak, log_total
+
+
+def cross_entropy_backward(grad: Tensor, logits: Tensor, *rest: Any) -> Tensor:
+    *loss, peak, log_total = rest
+    log_probabilities = (logits - peak - log_total).to(logits.dtype).contiguous()
+    grad = aten.nll_loss_backward(grad, log_probabilities, *loss)
+    return aten._log_softmax_backward_data(grad, log_probabilities, 1, logits.dtype)
+
+
+def linear_cross_entropy(
+    x: Tensor, matrix: Tensor, bias: Tensor | None, *rest: Any
+) -> tuple[Tensor, ...]:
+    """The loss, and its gradients by the first three operands; empty where they are not wanted.
+
+    With those known, backward only scales them, and needs no logits.
+    """
+    *loss, dtype, wanted = rest
+    logits = torch.nn.functional.linear(x, matrix, bias).to(dtype)
+    value, *saved = cross_entropy(logits, *loss)
+    grad = _wide(cross_entropy_backward(torch.ones_like(value), logits, *loss, *saved))
+    gradients = grad @ _wide(matrix), grad.t() @ _wide(x), grad.sum(0)
+    return value, *(
+        g if want else g.new_empty(0) for g, want in zip(gradients, wanted, strict=True)
+    )
+
+
+for _reference in (cross_entropy, cross_entropy_backward, linear_cross_entropy):
+    _library.impl(_reference.__name__, _reference, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{NAMESPACE}::{_reference.__name__}", _reference, lib=_library)
+
+
+def _save_logits(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    logits, target, weight, ctx.reduction, ctx.ignore_index = inputs
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(logits, target, weight, *output[1:])
+
+
+def _logits_gradient(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    logits, target, weight, *saved = ctx.saved_tensors
+    loss = target, weight, ctx.reduction, ctx.ignore_index
+    return ops.cross_entropy_backward(grad, logits, *loss, *saved), *[None] * 4
+
+
+def _save_gradients(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    ctx.dtype, ctx.wanted = inputs[0].dtype, inputs[-1]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(*output[1:])
+
+
+def _scaled_gradients(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    pairs = zip(ctx.saved_tensors, ctx.wanted, strict=True)
+    return *((g * grad).to(ctx.dtype) if want else None for g, want in pairs), *[None] * 6
+
+
+for _op, _backward, _save in (
+    (ops.cross_entropy.default, _logits_gradient, _save_logits),
+    (ops.linear_cross_entropy.default, _scaled_gradients, _save_gradients),
+):
+    torch.library.register_autograd(_op, _backward, setup_context=_save, lib=_library)
