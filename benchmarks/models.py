@@ -46,9 +46,9 @@ def distilgpt2():
     return GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")
 
 
-def smollm2():
+def smollm2(dtype=torch.float32):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return LlamaForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return LlamaForCausalLM.from_pretrained(name, dtype=dtype)
 
 
 def llama():
@@ -100,3 +100,12 @@ def convnext_t():
     # The default scale of 1e-6 would hide every block from the check of the outputs.
     config = ConvNextConfig(layer_scale_init_value=0.1, num_labels=1000)
     return ConvNextForImageClassification(config)
+
+
+def quantized(make_model, scheme):
+    """`scheme` names one of torchao's configurations."""
+    from torchao import quantization
+
+    model = make_model().eval()
+    quantization.quantize_(model, getattr(quantization, scheme)())
+    return model

@@ -26,6 +26,7 @@ __all__ = [
     "FallbackError",
     "OptionError",
     "VerificationError",
+    "empty_cache",
     "explain",
     "export",
     "from_jax",
@@ -41,6 +42,7 @@ __all__ = [
 ]
 
 _NEED_TORCH = {
+    "empty_cache": "dynaxla.runtime.memory",
     "explain": "dynaxla.diagnostics.explain",
     "export": "dynaxla.bundles.exporting",
     "from_jax": "dynaxla.interop.jax_in_torch",

@@ -20,7 +20,7 @@ from dynaxla.settings import Settings
 # isort: split
 from dynaxla import events
 from dynaxla.cache import keys
-from dynaxla.compat import aot, aot_cache, assumptions, dynamo
+from dynaxla.compat import aot, aot_cache, assumptions, dynamo, fused_optimizers
 from dynaxla.compat.versions import naming_missing_hooks
 from dynaxla.compiler import background, disk, records
 from dynaxla.compiler.records import GraphRecord
@@ -39,6 +39,8 @@ from dynaxla.runtime.program import Program
 log = logging.getLogger("dynaxla")
 
 unused.watch()
+with naming_missing_hooks():
+    fused_optimizers.allow_in_graphs()
 
 
 @events.noting_failure()
@@ -98,7 +100,7 @@ class _Planner:
         self.input_names = input_names
         self.forward_symbols: dict[str, SymbolInfo] = {}
         self.settings = Settings.traced()
-        self.ran = False
+        self.ran = self.has_backward = False
         self.first_program: Program | None = None
 
     def cache_tag(self, module: GraphModule) -> str:
@@ -110,6 +112,7 @@ class _Planner:
         return repr([*code, options, self.graph.frame.name, self.input_names, lines])
 
     def adjust_split(self, forward: GraphModule, backward: GraphModule, returned: int) -> None:
+        self.has_backward = True
         frontend.rewrite_saved(forward, backward, returned, self.graph.options)
 
     def forward(self, module: GraphModule) -> Plan:
@@ -119,6 +122,7 @@ class _Planner:
         plan = import_graph(module, self.graph.frame.name, names)
         static = [plan.graph.inputs[position] for position in aot.parameter_positions()]
         plan.parameters = [var for var in static if isinstance(var.type, TensorType)]
+        plan.is_inference = not self.has_backward
         self.forward_symbols = plan.symbols
         return self._run_passes(plan, module)
 

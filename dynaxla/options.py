@@ -4,6 +4,7 @@ import ast
 import difflib
 import os
 import re
+import shlex
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any, Literal
 
 from dynaxla.errors import DynaxlaWarning, OptionError
 
-# These select Inductor's tuning; they are accepted so that changing the backend is one edit.
+# Only max-autotune means something here. All are accepted, so that a change of backend is one edit.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
@@ -23,6 +24,7 @@ _DEVICE = re.compile(r"[a-z][a-z0-9_]*(:\d+)?")
 
 PREVIEW = "(preview)"
 DEFAULT_CACHE_SIZE = 2 << 30
+DEFAULT_POOL_SIZE = 8 << 30
 DEFAULT_MAX_EXECUTABLES = 512
 
 
@@ -37,6 +39,9 @@ class Options:
     compile: Literal["blocking", "background"] = "blocking"
     random: Literal["xla", "eager"] = "xla"
     functionalize: bool = True
+    freeze: bool = False
+    max_autotune: bool = False
+    xla_flags: tuple[tuple[str, bool | int | float | str], ...] = ()
     verify: bool = False
     cache: bool = True
     repro_dir: str = ""
@@ -196,6 +201,24 @@ def parse_folder(value: Any) -> str:
     return path
 
 
+def _xla_value(value: Any) -> bool | int | float | str:
+    """XLA wants each flag in its own type."""
+    if not isinstance(value, bool | int | float | str):
+        raise TypeError(value)
+    if isinstance(value, str) and re.fullmatch(r"-?\d+", value):
+        return int(value)
+    return {"true": True, "false": False}.get(_plain(value), value)
+
+
+def _xla_flags(value: Any) -> tuple[tuple[str, bool | int | float | str], ...]:
+    try:
+        if isinstance(value, str):
+            value = dict([*flag.split("=", 1), True][:2] for flag in shlex.split(value))
+        return tuple(sorted((name.lstrip("-"), _xla_value(v)) for name, v in value.items()))
+    except (AttributeError, TypeError, ValueError):
+        raise ValueError("a dict of flags, such as {'xla_cpu_use_onednn': True}") from None
+
+
 def _positive(value: str) -> int:
     if not value.strip().isdecimal() or int(value) < 1:
         raise ValueError("a positive integer")
@@ -216,6 +239,9 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "compile": _one_of("blocking", "background"),
     "random": _one_of("xla", "eager"),
     "functionalize": _flag,
+    "freeze": _flag,
+    "max_autotune": _flag,
+    "xla_flags": _xla_flags,
     "verify": _flag,
     "cache": _flag,
     "repro_dir": parse_folder,
@@ -228,6 +254,7 @@ _VARIABLES = (
     "DYNAXLA_CACHE_DIR",
     "DYNAXLA_CACHE_SIZE",
     "DYNAXLA_MAX_EXECUTABLES",
+    "DYNAXLA_POOL_SIZE",
     "XLA_DISABLE_FUNCTIONALIZATION",
 )
 # Takes in a slip in the prefix, and leaves out other projects' names, such as XLA_CACHE_DIR.
@@ -280,6 +307,11 @@ def cache_size_limit() -> int:
     return _limit("DYNAXLA_CACHE_SIZE", parse_bytes, DEFAULT_CACHE_SIZE)
 
 
+def pool_size_limit() -> int:
+    """In bytes."""
+    return _limit("DYNAXLA_POOL_SIZE", parse_bytes, DEFAULT_POOL_SIZE)
+
+
 def executable_limit() -> int:
     return _limit("DYNAXLA_MAX_EXECUTABLES", _positive, DEFAULT_MAX_EXECUTABLES)
 
@@ -301,6 +333,8 @@ def resolve(given: Mapping[str, Any] | None = None, mode: str | None = None) -> 
                 f"The options are {', '.join(_PARSERS)}"
             )
         explicit[name] = _parse(_PARSERS[name], value, f"option {name!r}")
+    if mode is not None and _plain(mode).startswith("max-autotune"):
+        explicit["max_autotune"] = True
     if explicit.get("shapes") == "exact" and "buckets" in explicit:
         raise OptionError("option 'buckets' contradicts shapes='exact'; give only one of them")
     if "buckets" in explicit:

@@ -132,7 +132,7 @@ class Bundle:
         while True:
             executable = self._executables.get((program["file"], threads), build)
             try:
-                return launch(signature["name"], executable, buffers, outputs)
+                return launch(signature["name"], _TARGET, executable, buffers, outputs)
             except Unloaded:
                 continue
             except CheckFailed as failure:

@@ -157,8 +157,16 @@ def parts(
     return {
         **of_segment,
         "signature": " ".join([of_segment["signature"], *stated]),
-        "settings": str(settings),
         "options": options.affecting_code(),
+        **environment(settings, target, flags),
+    }
+
+
+def environment(
+    settings: Settings, target: Mapping[str, str], flags: Mapping[str, Any]
+) -> dict[str, str]:
+    return {
+        "settings": str(settings),
         "dynaxla": SOURCE,
         "torch": str(torch.__version__),
         **target,

@@ -12,10 +12,12 @@ from dynaxla.cache import entry, keys
 from dynaxla.cache.entry import Entry, Header
 from dynaxla.compat import serialized, xla
 from dynaxla.compiler import disk, executables
+from dynaxla.compiler.autotune import Autotuner
 from dynaxla.compiler.executables import Executable
 from dynaxla.compiler.records import ExecutableRecord, Variant
-from dynaxla.errors import CompilationError
+from dynaxla.errors import CompilationError, OptionError
 from dynaxla.ir.plan import Segment
+from dynaxla.lowering import tuning
 from dynaxla.lowering.segment import Module, node_at
 from dynaxla.options import Options
 
@@ -40,7 +42,7 @@ class ExecutableBuilder:
 
     def _flags(self, variant: Variant) -> dict[str, Any]:
         foreign = self.target.foreign_flags if self._has_foreign_rules else {}
-        return self.target.flags(variant.settings) | foreign
+        return self.target.flags(variant.settings) | foreign | dict(self.options.xla_flags)
 
     def build(self, variant: Variant) -> Executable:
         record, start = ExecutableRecord(variant), time.perf_counter()
@@ -50,7 +52,7 @@ class ExecutableBuilder:
             if disk.is_on(self.options):
                 return self._through_disk(record, device)
             record.miss = "it is off"
-            module = self._lower(variant)
+            module = self.lower(variant)
             return self._compile(module, variant, device), module.checks
 
         executable = executables.admit(load, device, record)
@@ -61,12 +63,11 @@ class ExecutableBuilder:
         self, record: ExecutableRecord, device: xla.Device
     ) -> tuple[xla.LoadedExecutable, tuple[hlo.Check, ...]]:
         segment, variant, cache = self.segment, record.variant, disk.current()
-        flags = self._flags(variant)
-        machine = self.target.key_parts(device) | {"threads": str(variant.threads)}
+        flags, machine = self._flags(variant), self._machine(variant, device)
         parts = keys.parts(
             self._segment_parts, variant.sizing, variant.settings, self.options, machine, flags
         )
-        module = self._lower(variant) if self._has_foreign_rules else None
+        module = self.lower(variant) if self._has_foreign_rules else None
         if module:
             parts |= keys.foreign_parts(segment, module)
         record.key = entry.key_of(parts)
@@ -82,7 +83,7 @@ class ExecutableBuilder:
                 return loaded, tuple(hlo.Check(*check) for check in found.header.checks)
         if not record.miss and (events.listeners or log.isEnabledFor(logging.DEBUG)):
             record.miss = cache.explain_miss(segment.name, parts)
-        module = module or self._lower(variant)
+        module = module or self.lower(variant)
         loaded = self._compile(module, variant, device)
         try:
             code = serialized.dump(device, loaded)
@@ -95,9 +96,21 @@ class ExecutableBuilder:
             cache.save(record.key, Entry.of(header, module.text, code))
         return loaded, module.checks
 
-    def _lower(self, variant: Variant) -> Module:
+    def _machine(self, variant: Variant, device: xla.Device) -> dict[str, str]:
+        return self.target.key_parts(device) | {"threads": str(variant.threads)}
+
+    def _tuner(self, variant: Variant) -> Autotuner | None:
+        if not self.options.max_autotune:
+            return None
+        device = self.target.xla_device(self.segment.device, variant.threads)
+        cache = disk.current() if disk.is_on(self.options) else None
+        facts = self._flags(variant), self._machine(variant, device)
+        return Autotuner(self.target, self.segment.device, device, *facts, cache)
+
+    def lower(self, variant: Variant) -> Module:
         start = time.perf_counter()
-        module = self.target.lower(self.segment, variant.sizing, variant.settings)
+        with tuning.tuned_by(self._tuner(variant)):
+            module = self.target.lower(self.segment, variant.sizing, variant.settings)
         log.debug("lowered %s in %.3f s", self.segment.name, time.perf_counter() - start)
         return module
 
@@ -108,6 +121,8 @@ class ExecutableBuilder:
         try:
             loaded = xla.compile_module(device, module.text, self._flags(variant))
         except Exception as error:
+            if refused := [name for name, _ in self.options.xla_flags if name in str(error)]:
+                raise OptionError(f"XLA refuses {refused[0]} in 'xla_flags': {error}") from None
             found = _LOCATION.search(str(error))
             culprit = node_at(segment, found[0]).describe() if found else _extent(segment)
             raise CompilationError(f"XLA could not compile {culprit}\n{error}") from error

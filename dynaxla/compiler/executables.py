@@ -26,6 +26,8 @@ class Executable:
     device: xla.Device
     record: ExecutableRecord
     result_makers: list[xla.ResultMaker] = dataclasses.field(default_factory=list)
+    large_buffers: list[int] | None = None
+    """The bytes of each that a run allocates; known after the first."""
     mappings: int = 0
     last_used: int = dataclasses.field(default_factory=clock.__next__)
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from dynaxla import events, targets
+from dynaxla import events
 from dynaxla.compat import dynamo
 from dynaxla.compiler import records
+from dynaxla.compiler.build import ExecutableBuilder
 from dynaxla.compiler.records import GraphRecord
 from dynaxla.diagnostics import describe, report, text
 
@@ -27,7 +28,7 @@ class Explanation:
         self.symbols = [symbol for segment in self.segments for symbol in segment.symbols]
         self.specialized_floats = [f for graph in self.graphs for f in graph.specialized_floats]
         self._modules = [
-            (segment.segment, executable.variant)
+            (ExecutableBuilder(segment.segment, graph.options), executable.variant)
             for graph in ran
             for plan in graph.plans.values()
             for segment in plan.segments
@@ -37,10 +38,7 @@ class Explanation:
     @functools.cached_property
     def stablehlo(self) -> str:
         """The module of each executable, one after another."""
-        return "\n".join(
-            targets.named(segment.target).lower(segment, variant.sizing, variant.settings).text
-            for segment, variant in self._modules
-        )
+        return "\n".join(builder.lower(variant).text for builder, variant in self._modules)
 
     def __repr__(self) -> str:
         return "\n".join(map(text.printable, self._lines()))

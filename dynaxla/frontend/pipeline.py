@@ -16,7 +16,9 @@ from dynaxla.options import Options
 
 def rewrite_dynamo_graph(module: GraphModule, options: Options) -> None:
     """In place, before autograd sees it."""
-    losses.fuse(module)
+    if not options.mesh:
+        # Its chunks would cut across the shards of a batch.
+        losses.fuse(module)
     floats.make_operands(module, options)
     flex_attention.expand(module)
     recurrent.make_loops(module)

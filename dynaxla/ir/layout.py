@@ -1,5 +1,6 @@
 """A tensor's layout: its strides, and the physical order of its axes, major to minor."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,3 +31,8 @@ def is_dense(
     """Whether these are the `dense_strides`, but for axes of length one."""
     axes = zip(shape, strides, dense_strides(shape, order), strict=True)
     return all(equal(n, 1) or equal(stride, dense) for n, stride, dense in axes)
+
+
+def as_rows(shape: Sequence[Any]) -> tuple[Any, Any]:
+    """All axes but the last, merged."""
+    return math.prod(shape[:-1]), shape[-1]

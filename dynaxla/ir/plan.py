@@ -196,6 +196,8 @@ class Segment(Freezable):
     """The symbols that select an executable; the others are only operands."""
     exact: dict[str, str] = field(default_factory=dict)
     """The symbols that cannot be padded, each with the reason."""
+    flat: tuple[Var, ...] = ()
+    """The inputs and outputs whose buffers have all their padding at the end."""
     cost: Cost = Cost()
 
 
@@ -220,6 +222,8 @@ class Plan(Freezable):
     settings: Settings = field(default_factory=Settings.traced)
     target: str = ""
     """What executes its segments; empty for the target of each one's device."""
+    is_inference: bool = False
+    """No backward graph belongs to it."""
     slot_count: int = 0
     steps: list[Segment | Node] = field(default_factory=list)
 

@@ -65,7 +65,7 @@ class Rewriter:
         self.anchor = None
 
     @functools.cached_property
-    def _infer(self) -> TypeInference:
+    def infer(self) -> TypeInference:
         return TypeInference(self.plan.symbols)
 
     def add(self, node: Node) -> Node:
@@ -80,7 +80,7 @@ class Rewriter:
         Their types are inferred, unless `returns` gives the type or the list of types.
         """
         op = operator_of(function)
-        types = self._infer(op, args, kwargs) if returns is None else returns
+        types = self.infer(op, args, kwargs) if returns is None else returns
         results = [self.plan.new_var(type_) for type_ in leaves(types)]
         node = Node(op, args, kwargs, results, isinstance(types, list | tuple))
         if self.anchor:

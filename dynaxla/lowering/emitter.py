@@ -7,7 +7,7 @@ import torch
 
 from dynaxla import hlo
 from dynaxla.errors import require
-from dynaxla.ir import sizes
+from dynaxla.ir import layout, sizes
 from dynaxla.ir.plan import Graph, Node, TensorType, Var, leaves, map_leaves
 from dynaxla.ir.sizes import Dim, Shape, Size
 from dynaxla.lowering import bool_bytes, float8
@@ -35,21 +35,31 @@ class Emitter:
             HLO_TYPES[type_.dtype], self.shape(type_.shape), strides, offset, type_.device
         )
 
-    def add_input(self, var: Var) -> None:
-        """Take `var` as an argument: a dense buffer with its axes in memory order."""
+    def add_argument(self, var: Var, flat: bool = False) -> hlo.Value:
+        """A dense buffer for `var`, with its axes in physical order or, if `flat`, as rows."""
         main = hlo.builder().main
         if (traced := self.traced(var)) is None:
             require(var.type in NUMBER_TYPES, "an operand is neither a strided tensor nor a number")
-            self.values[var] = number = main.add_argument((), HLO_TYPES[NUMBER_TYPES[var.type]])
+            number = main.add_argument((), HLO_TYPES[NUMBER_TYPES[var.type]])
             number.weak = True
-            return
-        order = var.tensor.order
-        stored = main.add_argument([traced.shape[axis] for axis in order], traced.dtype)
-        stored = bool_bytes.normalized(stored)
-        self.values[var] = hlo.transpose(stored, [order.index(axis) for axis in range(len(order))])
+            return number
+        stored = [traced.shape[axis] for axis in var.tensor.order]
+        return main.add_argument(layout.as_rows(stored) if flat else stored, traced.dtype)
 
-    def stored(self, var: Var) -> hlo.Value:
+    def bind(self, var: Var, argument: hlo.Value, flat: bool = False) -> None:
+        if isinstance(var.type, TensorType):
+            argument = bool_bytes.normalized(argument)
+        if flat:
+            argument = hlo.reshape(argument, self.shape(var.tensor.shape))
+        elif isinstance(var.type, TensorType):
+            argument = hlo.untranspose(argument, var.type.order)
+        self.values[var] = argument
+
+    def stored(self, var: Var, flat: bool = False) -> hlo.Value:
         """`var` as a result: in memory order, with all padding at the ends of its axes."""
+        if flat:
+            rows = layout.as_rows(self.shape(var.tensor.shape))
+            return hlo.align(hlo.reshape(self.values[var], rows), rows)
         value = hlo.align(self.values[var], self.shape(var.tensor.shape))
         return hlo.transpose(value, var.tensor.order)
 

@@ -80,14 +80,15 @@ def lower(
         emitter = Emitter(padded_sizes(segment.symbols, sizing))
         node = segment.nodes[0]
         try:
-            for var in segment.inputs:
-                emitter.add_input(var)
+            arguments = [emitter.add_argument(var, var in segment.flat) for var in segment.inputs]
             _add_symbols(operand_symbols(segment.symbols, sizing))
+            for var, argument in zip(segment.inputs, arguments, strict=True):
+                emitter.bind(var, argument, var in segment.flat)
             for position, node in enumerate(segment.nodes):
                 builder.location = f"{node.op.name}#{position}"
                 emitter.emit(node)
             builder.location = ""
-            results = [emitter.stored(var) for var in segment.outputs]
+            results = [emitter.stored(var, var in segment.flat) for var in segment.outputs]
         except NeedsExact as needed:
             raise StaysExact(needed.symbols, node) from None
         except Exception as error:
@@ -114,7 +115,7 @@ def try_lowering(
             with building(target, settings):
                 emitter = Emitter(padded_sizes(used, sizing))
                 for var in node.reads():
-                    emitter.add_input(var)
+                    emitter.bind(var, emitter.add_argument(var))
                 _add_symbols(operand_symbols(used, sizing))
                 emitter.emit(node)
             return frozenset(exact)

@@ -1,52 +1,190 @@
 """Write back only what changed, as when a step of decoding fills one row of a cache.
 
-Functionalization turns such a write into a new copy of the whole input. If XLA need not hand that
-copy out, the write is repeated on the input itself, from the indices and the new rows.
+Functionalization turns such writes into new copies of the whole input. If XLA need not hand the
+last copy out, the writes are repeated on the input itself, from their indices and their new rows.
+The functional ops stay, and have checked the indices before anything is written.
 """
+
+from typing import Any, NamedTuple
 
 import torch
 
-from dynaxla.compat.operators import operator_of
-from dynaxla.ir.plan import Place, Plan
+from dynaxla.compat.operators import Operator, operator_of
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var, leaves, map_leaves
 from dynaxla.ir.rewriter import Rewriter
 from dynaxla.options import Options
 
 aten = torch.ops.aten
 
-
-def write_slice(target: torch.Tensor, rows: torch.Tensor, *where: int | None) -> None:
-    aten.slice(target, *where).copy_(rows)
-
-
-def write_row(target: torch.Tensor, row: torch.Tensor, dim: int, index: int) -> None:
-    target.select(dim, index).copy_(row)
-
-
 _IN_PLACE = {
-    "aten.index_copy.default": aten.index_copy_.default,
-    "aten.index_put.default": aten.index_put_.default,
-    "aten.slice_scatter.default": write_slice,
-    "aten.select_scatter.default": write_row,
+    aten.index_copy.default: aten.index_copy_.default,
+    aten.index_put.default: aten.index_put_.default,
+    aten.index_add.default: aten.index_add_.default,
+    aten.index_fill.int_Scalar: aten.index_fill_.int_Scalar,
+    aten.index_fill.int_Tensor: aten.index_fill_.int_Tensor,
+    aten.index_reduce.default: aten.index_reduce_.default,
+    aten.put.default: aten.put_.default,
+    aten.scatter.src: aten.scatter_.src,
+    aten.scatter.value: aten.scatter_.value,
+    aten.scatter.reduce: aten.scatter_.reduce,
+    aten.scatter.value_reduce: aten.scatter_.value_reduce,
+    aten.scatter_add.default: aten.scatter_add_.default,
+    aten.scatter_reduce.two: aten.scatter_reduce_.two,
 }
+_VIEW_OF_SCATTER = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+}
+# Beyond this, single writes in ATen cost more than one copy of most tensors.
+_MOST_WRITES = 64
+# One that writes more of the input is better done by XLA and copied back.
+_LARGEST_SHARE = 0.5
+
+Call = tuple[Operator, list[Any], dict[str, Any]]
+Path = tuple[Call, ...]
+"""Views, applied to the input one after another."""
+
+
+class _Write(NamedTuple):
+    path: Path
+    call: Call
+    node: Node
+
+
+def write_through(target: torch.Tensor, *writes: Any) -> None:
+    """Each write is a list of ``(op, args, names, values)``: views, and then an in-place op."""
+    for calls in writes:
+        x = target
+        for op, args, names, values in calls:
+            x = op(x, *args, **dict(zip(names, values, strict=True)))
+
+
+def _same_elements(a: TensorType, b: TensorType) -> bool:
+    """Whether two views of one tensor are the same view."""
+    if a.strides is None or b.strides is None or not sizes.same_shape(a.shape, b.shape):
+        return False
+    axes = zip(a.shape, a.strides, b.strides, strict=True)
+    has_strides = all(sizes.same(n, 1) or sizes.same(own, other) for n, own, other in axes)
+    return has_strides and a.dtype is b.dtype and sizes.same(a.offset, b.offset)
+
+
+class _Trace(NamedTuple):
+    """A value that equals a view of the input, once some writes have been made."""
+
+    path: Path
+    view: TensorType
+    writes: list[_Write]
+
+
+class _Tracer:
+    def __init__(self, rewriter: Rewriter, target: Var) -> None:
+        self.rewriter, self.target = rewriter, target
+        self.traces: dict[Var, _Trace | None] = {target: _Trace((), target.tensor, [])}
+
+    def trace(self, var: Any, depth: int = 4 * _MOST_WRITES) -> _Trace | None:
+        if not isinstance(var, Var) or not depth:
+            return None
+        if var not in self.traces:
+            self.traces[var] = self._follow(self.rewriter.analysis.producer(var), depth - 1)
+        return self.traces[var]
+
+    def _follow(self, node: Node | None, depth: int) -> _Trace | None:
+        if not node or node.place not in (Place.XLA, Place.VIEW) or node.returns_many:
+            return None
+        function, (first, *rest) = node.op.function, node.args or [None]
+        is_known = node.traits.view or function in _IN_PLACE or function in _VIEW_OF_SCATTER
+        if not is_known or node.traits.addresses_storage or not (base := self.trace(first, depth)):
+            return None
+        if function in _IN_PLACE:
+            call = operator_of(_IN_PLACE[function]), rest, node.kwargs
+            return base._replace(writes=[*base.writes, _Write(base.path, call, node)])
+        if node.traits.view:
+            return self._viewed(base, (node.op, rest, node.kwargs))
+        source, *where = rest
+        if not (
+            part := self._viewed(
+                base, (operator_of(_VIEW_OF_SCATTER[function]), where, node.kwargs)
+            )
+        ):
+            return None
+        inner, count = self.trace(source, depth), len(base.writes)
+        continues = inner and [w.node for w in inner.writes[:count]] == [
+            w.node for w in base.writes
+        ]
+        if inner and continues and _same_elements(inner.view, part.view):
+            return base._replace(writes=inner.writes)
+        call = operator_of(aten.copy_.default), [source], {}
+        return base._replace(writes=[*base.writes, _Write(part.path, call, node)])
+
+    def _viewed(self, base: _Trace, call: Call) -> _Trace | None:
+        op, args, kwargs = call
+        if any(isinstance(leaf, Var) for leaf in leaves([args, list(kwargs.values())])):
+            return (
+                _Trace((*base.path, call), _UNKNOWN, base.writes)
+                if base.view is not _UNKNOWN
+                else None
+            )
+        try:
+            view = self.rewriter.infer(op, [Var(0, base.view), *args], kwargs)
+        except Exception:
+            # The copy could be viewed so, but the input's strides do not allow it.
+            return None
+        return _Trace((*base.path, call), view, base.writes)
+
+
+_UNKNOWN = TensorType(torch.bool, (), "", ())
+"""Of a view whose place is only known at run time."""
+
+
+def _is_small(writes: list[_Write], target: Var, samples: dict[str, int]) -> bool:
+    def elements(var: Any) -> int:
+        is_tensor = isinstance(var, Var) and isinstance(var.type, TensorType)
+        return sizes.substitute(sizes.numel(var.tensor.shape), samples) if is_tensor else 0
+
+    written = sum(max(map(elements, leaves(write.call[1]))) for write in writes)
+    return len(writes) == 1 or written <= _LARGEST_SHARE * elements(target)
+
+
+def _as_arguments(write: _Write) -> list[Any]:
+    calls = (*write.path, write.call)
+    return [[op, list(args), list(kwargs), list(kwargs.values())] for op, args, kwargs in calls]
 
 
 def narrow_write_backs(plan: Plan, options: Options) -> None:
-    writes = [node for node in plan.graph.nodes if node.place is Place.WRITE_BACK]
-    if not writes:
+    write_backs = [node for node in plan.graph.nodes if node.place is Place.WRITE_BACK]
+    if not write_backs:
         return
-    written = {node.args[0] for node in writes}
+    written = {node.args[0] for node in write_backs}
+    samples = {name: info.sample for name, info in plan.symbols.items()}
     with Rewriter(plan) as rewriter:
         analysis = rewriter.analysis
-        for write in writes:
-            if write.op.function is not aten.copy_.default:
+        for node in write_backs:
+            if node.op.function is not aten.copy_.default:
                 continue
-            target, source = write.args[:2]
-            update = analysis.producer(source)
-            if not update or update.op.name not in _IN_PLACE or update.args[0] is not target:
+            target, source = node.args[:2]
+            found = _Tracer(rewriter, target).trace(source)
+            if not found or not 0 < len(found.writes) <= _MOST_WRITES:
                 continue
-            returned = analysis.outputs & {source, *write.results}
-            stale = any(analysis.root(var) in written for var in update.reads()[1:])
-            # The functional op stays, and has checked the indices before anything is written.
-            if update.place is Place.XLA and not (returned or stale or update.kwargs):
-                op, args = operator_of(_IN_PLACE[update.op.name]), list(update.args)
-                rewriter.update(write, op=op, args=args, results=(), after=update.results)
+            returned = analysis.outputs & {source, *node.results}
+            is_whole = not found.path or _same_elements(found.view, target.tensor)
+            if returned or not is_whole or not _is_small(found.writes, target, samples):
+                continue
+            rewriter.anchor = write_backs[0]
+
+            def fresh(x: Any) -> Any:
+                """A view would be read from memory that is being written, or needs all its base."""
+                if not isinstance(x, Var) or not isinstance(x.type, TensorType):
+                    return x
+                root = analysis.root(x)
+                if root not in written and (root is x or analysis.producer(root) is None):
+                    return x
+                copy = rewriter.emit(aten.clone.default, x)
+                analysis.producer(copy).place = Place.XLA  # type: ignore[union-attr]
+                return copy
+
+            arguments = map_leaves(fresh, [_as_arguments(write) for write in found.writes])
+            checked = [var for write in found.writes for var in write.node.results]
+            op = operator_of(write_through)
+            rewriter.update(node, op=op, args=[target, *arguments], results=(), after=checked)

@@ -8,6 +8,8 @@ from dynaxla.compat.operators import Operator
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Graph, Node, Place, SymbolInfo, Var, leaves
 from dynaxla.ir.sizes import Size
+from dynaxla.passes.freezing import of_weights
+from dynaxla.runtime.frozen import FrozenValues
 from dynaxla.runtime.seeded import with_own_generator
 
 Slots = list[Any]
@@ -68,6 +70,8 @@ def step_for(node: Node, symbols: Symbols) -> Step:
     function, name = node.op.function, node.op.name
     read_args = reader(list(node.args), symbols)
     read_kwargs = [(key, reader(value, symbols)) for key, value in node.kwargs.items()]
+    if function is of_weights:
+        function = FrozenValues()
     if node.seed is not None:
         function = with_own_generator(node.op)
         read_kwargs.append(("seed", reader(node.seed, symbols)))

@@ -10,6 +10,7 @@ from dynaxla import events, hlo
 from dynaxla.compat import xla
 from dynaxla.compiler.executables import Executable, clock
 from dynaxla.runtime.transfer import FromXla, to_tensor
+from dynaxla.targets import Target
 
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory")
 
@@ -34,6 +35,7 @@ def read_failure(after_outputs: Sequence[xla.Buffer]) -> int:
 
 def launch(
     name: str,
+    target: Target,
     executable: Executable,
     buffers: list[xla.Buffer],
     outputs: Sequence[FromXla],
@@ -43,13 +45,22 @@ def launch(
         raise Unloaded
     executable.last_used = next(clock)
     try:
+        if executable.large_buffers:
+            target.reserve_memory(executable.large_buffers)
         results = xla.execute(loaded, buffers, executable.result_makers)
+        if executable.large_buffers is None:
+            executable.large_buffers = target.pooled_buffers(loaded, results)
         events.count("executions")
         executable.record.runs += 1
         if executable.checks and (failure := read_failure(results[len(outputs) :])):
             raise CheckFailed(executable.checks[failure - 1])
         return [convert(result) for convert, result in zip(outputs, results, strict=False)]
     except RuntimeError as error:
-        if _OUT_OF_MEMORY.search(str(error)):
-            raise torch.OutOfMemoryError(f"XLA ran out of memory in {name}: {error}") from None
-        raise
+        if not _OUT_OF_MEMORY.search(str(error)):
+            raise
+        message = f"XLA ran out of memory in {name}: {error}"
+    if target.make_room():
+        # Without reserving, or the pool would take the memory back.
+        executable.large_buffers = []
+        return launch(name, target, executable, buffers, outputs, read_failure)
+    raise torch.OutOfMemoryError(message)

@@ -99,7 +99,8 @@ class Program:
             self.other_slots[var.index - len(plan.graph.inputs)] = value
         self.read_outputs = aten.reader(list(plan.graph.outputs), plan.symbols)
         self.alignment = max((targets.named(s.target).alignment for s in plan.segments), default=0)
-        on_host = [var.index for var in plan.parameters if var.tensor.device == targets.HOST]
+        given = [var for var in plan.parameters if var.index < len(plan.graph.inputs)]
+        on_host = [var.index for var in given if var.tensor.device == targets.HOST]
         self.parameters = on_host if self.alignment else []
         self.probe_address = 0
 

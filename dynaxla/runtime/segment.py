@@ -127,15 +127,15 @@ class SegmentRunner:
         self.target.before_execution(self.segment.device)
         try:
             results = launch(
-                self.segment.name, call.executable, buffers, call.outputs, call.read_failure
+                self.segment.name,
+                self.target,
+                call.executable,
+                buffers,
+                call.outputs,
+                call.read_failure,
             )
         except Unloaded:
             self._run_anew(slots)
-            return
-        except torch.OutOfMemoryError:
-            if not self.target.make_room():
-                raise
-            self(slots)
             return
         except CheckFailed as failure:
             error = failure.as_error()
@@ -179,20 +179,28 @@ class SegmentRunner:
             cached = address_cache.SegmentInputs(segment.inputs, self._weights, link)
             self._cached_inputs[link.xla_device] = cached
 
+        specs: dict[tuple[Any, ...], BufferSpec] = {}
+
+        def spec_of(var: Var) -> BufferSpec:
+            """A cache has many tensors of one type, and a new length for each token."""
+            key = repr(var.type), var in segment.flat
+            if key not in specs:
+                specs[key] = BufferSpec.of(var.tensor, values, padded, key[1])
+            return specs[key]
+
         def to_xla(var: Var) -> ToXla:
             if not isinstance(var.type, TensorType):
                 return transfer.numbers_to_xla(NUMBER_TYPES[var.type], segment.device, link)
             if var in cached.others:
                 return cached.others[var]
-            return transfer.to_xla(BufferSpec.of(var.type, values, padded), link)
+            return transfer.to_xla(spec_of(var), link)
 
         inputs = [(p, var) for p, var in enumerate(segment.inputs) if var not in cached.weights]
-        outputs = [BufferSpec.of(var.tensor, values, padded) for var in segment.outputs]
         return _Call(
             executable,
             cached.weight_buffers,
             [(position, var.index, to_xla(var)) for position, var in inputs],
-            [transfer.from_xla(spec, self.target.to_tensor) for spec in outputs],
+            [transfer.from_xla(spec_of(v), self.target.to_tensor) for v in segment.outputs],
             [segment.symbols[s].var.index for s in operand_symbols(segment.symbols, sizing)],
             transfer.numbers_to_xla(torch.int64, segment.device, link),
         )

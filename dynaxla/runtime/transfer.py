@@ -13,7 +13,7 @@ import torch
 from dynaxla import hlo
 from dynaxla.compat import xla
 from dynaxla.compat.tensors import has_memory, is_freed, is_lazy_zero
-from dynaxla.ir import sizes
+from dynaxla.ir import layout, sizes
 from dynaxla.ir.layout import dense_strides
 from dynaxla.ir.plan import TensorType
 from dynaxla.ir.sizes import Dim
@@ -54,16 +54,23 @@ class BufferSpec(NamedTuple):
     strides: tuple[int, ...] | None = None
     """The tensor's; None if it is dense, in `order`."""
     offset: int = 0
+    flat: bool = False
+    """The buffer is [rows, last axis], with all its padding at the end."""
 
     @staticmethod
-    def of(type_: TensorType, values: Mapping[str, int], padded: Mapping[str, Dim]) -> "BufferSpec":
+    def of(
+        type_: TensorType, values: Mapping[str, int], padded: Mapping[str, Dim], flat: bool = False
+    ) -> "BufferSpec":
         """`values` has each symbol's true value, `padded` the size that the executable has."""
 
         def known(dims: Sequence[Dim]) -> tuple[int, ...]:
             return tuple(sizes.substitute(dim, values) for dim in dims)
 
-        extent = tuple(hlo.capacity(sizes.substitute(dim, padded)) for dim in type_.shape)
-        placed = BufferSpec(type_.dtype, type_.device, known(type_.shape), extent, type_.order)
+        stored = layout.as_rows(type_.shape) if flat else type_.shape
+        extent = tuple(hlo.capacity(sizes.substitute(dim, padded)) for dim in stored)
+        placed = BufferSpec(
+            type_.dtype, type_.device, known(type_.shape), extent, type_.order, flat=flat
+        )
         if type_.strides is None or not sizes.symbols_of(*type_.strides, type_.offset) <= {*values}:
             return placed
         return placed._replace(strides=known(type_.strides), offset=known([type_.offset])[0])
@@ -87,8 +94,27 @@ def _with_memory(tensor: torch.Tensor) -> torch.Tensor:
     raise NoMemory
 
 
+def _flat_to_xla(spec: BufferSpec, link: Link) -> ToXla:
+    """A result of the last call has the room for its padding behind it."""
+    dtype, (rows, width), strides = spec.dtype, spec.extent, dense_strides(spec.shape)
+    size = rows * width * dtype.itemsize
+
+    def extend(tensor: torch.Tensor) -> xla.Buffer:
+        is_plain = tensor.dtype is dtype and has_memory(tensor) and not tensor.is_neg()
+        if is_plain and tensor.is_contiguous() and not tensor.storage_offset():  # noqa: SIM102
+            if tensor.untyped_storage().nbytes() >= size:
+                return link.to_buffer(tensor.as_strided((rows, width), (width, 1)))
+        stored = allocate_padded((rows, width), dtype=dtype, device=spec.device)
+        stored.as_strided(spec.shape, strides).copy_(_with_memory(tensor))
+        return link.to_buffer(stored)
+
+    return extend
+
+
 def to_xla(spec: BufferSpec, link: Link) -> ToXla:
-    dtype, device, shape, extent, order, _, _ = spec
+    if spec.flat:
+        return _flat_to_xla(spec, link)
+    dtype, device, shape, extent, order, *_ = spec
     stored_extent, strides = [extent[axis] for axis in order], dense_strides(extent, order)
     to_buffer, xla_device = link.target.to_buffer, link.xla_device
 
@@ -116,11 +142,14 @@ def to_xla(spec: BufferSpec, link: Link) -> ToXla:
 def from_xla(spec: BufferSpec, to_tensor: FromXla = to_tensor) -> FromXla:
     """The tensor gets its true sizes and its traced strides, and is never a view."""
     shape, extent, offset = spec.shape, spec.extent, spec.offset
-    stored_strides = dense_strides(extent, spec.order)
+    stored_strides = dense_strides(shape if spec.flat else extent, spec.order)
     strides = dense_strides(shape, spec.order) if spec.strides is None else spec.strides
 
     def restride(buffer: xla.Buffer) -> torch.Tensor:
         return to_tensor(buffer).as_strided_(shape, strides)
+
+    if spec.flat:
+        return restride
 
     def copy(buffer: xla.Buffer) -> torch.Tensor:
         stored = to_tensor(buffer)

@@ -12,6 +12,7 @@ from dynaxla.compat.pjrt import Axes
 from dynaxla.compat.tensors import fills_uninitialized, from_dlpack, to_dlpack
 from dynaxla.errors import Unsupported, require
 from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo, TensorType
+from dynaxla.ir.sizes import Shape
 from dynaxla.lowering import segment as lowering
 from dynaxla.lowering.promotion import HLO_TYPES
 from dynaxla.settings import Settings
@@ -131,8 +132,21 @@ class Target:
         """Called once the operands are ready."""
 
     def make_room(self) -> bool:
-        """Free what torch has cached on the device. Return whether there was any."""
+        """Free the device's memory that is only cached or pooled. Return whether there was any."""
         return False
+
+    def kernel_order(self, shape: Shape) -> tuple[int, ...]:
+        """The physical order in which a frozen ``[out, in, *window]`` kernel is best kept."""
+        return (0, *range(2, len(shape)), 1)
+
+    def pooled_buffers(
+        self, loaded: xla.LoadedExecutable, results: Sequence[xla.Buffer]
+    ) -> list[int]:
+        """The sizes to pass to `reserve_memory` before each further run."""
+        return []
+
+    def reserve_memory(self, buffers: Sequence[int]) -> None:
+        pass
 
     def rng_state(self, device: str) -> torch.Tensor:
         return torch.get_device_module(device).get_rng_state(device)

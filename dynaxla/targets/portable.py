@@ -14,9 +14,8 @@ class Portable(CPU):
     hlo_passes = Target.hlo_passes
 
     def flags(self, settings: Settings) -> dict[str, Any]:
-        # A portable program does not split its long reductions, so XLA has to.
-        disabled = "cse_barrier_expander,small-while-loop-hoisting"
-        return super().flags(settings) | {"xla_disable_hlo_passes": disabled}
+        # A portable program neither splits its long reductions nor puts barriers around its dots.
+        return super().flags(settings) | self.foreign_flags
 
     def precisions(self) -> tuple[str, str]:
         return "ieee", "ieee"

@@ -12,6 +12,7 @@ from dynaxla.cache import folder, keys
 from dynaxla.cache.store import Store
 from dynaxla.compat import serialized
 from dynaxla.compiler import disk
+from dynaxla.targets.cpu import host
 from tests.helpers import on_xla
 
 X = torch.linspace(-1, 1, 6).view(2, 3)
@@ -84,8 +85,8 @@ def test_a_stored_executable_still_raises():
     [
         ("dynaxla", keys, "SOURCE", "other"),
         ("XLA_FLAGS", keys, "_xla_flags", lambda: "--xla_cpu_max_isa=AVX"),
-        ("cpu", keys, "_cpu", lambda: "other"),
-        ("jaxlib", serialized.jaxlib, "__version__", "0.0"),
+        ("cpu", host, "identity", lambda: "other"),
+        ("jaxlib", serialized, "JAXLIB_VERSION", "0.0"),
     ],
 )
 def test_a_miss_names_the_part_that_differs(monkeypatch, part, target, name, value):

@@ -1,24 +1,28 @@
 """The CPU target."""
 
 import functools
+import math
 import threading
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 
 from dynaxla.compat import xla
 from dynaxla.compat.tensors import float32_precision
+from dynaxla.ir.sizes import Shape
 from dynaxla.lowering.all_rules import import_modules
 from dynaxla.settings import Settings
 from dynaxla.targets import forks
 from dynaxla.targets.base import CostModel, Target
-from dynaxla.targets.cpu import folding, fusion, host, rules, scheduling
+from dynaxla.targets.cpu import folding, fusion, heap, host, narrow, rules, scheduling
 
 import_modules(rules)
 
 _FLAGS: dict[str, Any] = {
-    # YNNPACK's fused reductions drop NaN, and Eigen's convolutions are the faster ones.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # YNNPACK's fused reductions drop NaN, and Eigen's convolutions are the faster ones. What a dot
+    # may take along is decided by the barriers of `products.library_dot`.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT",
     "xla_cpu_enable_fast_min_max": False,
     # The first would remove our barriers before fusion; the second splits reductions into
     # windows that do not vectorize. Our form of `reduce` splits the long ones itself.
@@ -50,6 +54,7 @@ class CPU(Target):
         *Target.hlo_passes,
         folding.keep_heavy_constants,
         fusion.store_shared_values,
+        narrow.move_as_integers,
         scheduling.finish_leaves_early,
     )
     # JAX leaves it to XLA to split a long sum, and writes a maximum that must keep its NaN.
@@ -76,6 +81,25 @@ class CPU(Target):
 
     def key_parts(self, xla_device: xla.Device) -> dict[str, str]:
         return super().key_parts(xla_device) | {"cpu": host.identity()}
+
+    def kernel_order(self, shape: Shape) -> tuple[int, ...]:
+        is_matrix = math.prod(map(int, shape[2:])) == 1
+        return tuple(range(len(shape))) if is_matrix else (*range(2, len(shape)), 1, 0)
+
+    def pooled_buffers(
+        self, loaded: xla.LoadedExecutable, results: Sequence[xla.Buffer]
+    ) -> list[int]:
+        sizes = [
+            *(r.nbytes for r in results),
+            loaded.get_compiled_memory_stats().temp_size_in_bytes,
+        ]
+        return [size for size in sizes if size >= heap.SMALLEST_BUFFER]
+
+    def reserve_memory(self, buffers: Sequence[int]) -> None:
+        heap.reserve(buffers)
+
+    def make_room(self) -> bool:
+        return heap.release()
 
     def rng_state(self, device: str) -> torch.Tensor:
         return torch.get_rng_state()

@@ -1,0 +1,201 @@
+"""With ``freeze``, compute once whatever depends on weights alone, and arrange for more of that."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from dynaxla import targets
+from dynaxla.compat.operators import operator_of
+from dynaxla.ir import sizes
+from dynaxla.ir.analysis import Analysis
+from dynaxla.ir.patterns import Capture, Match, Pattern
+from dynaxla.ir.plan import Graph, Node, Place, Plan, TensorType, Var, map_leaves
+from dynaxla.ir.rewriter import Rewriter
+from dynaxla.options import Options
+
+aten = torch.ops.aten
+
+_NORMALIZED_CONVOLUTION = Pattern(
+    aten._native_batch_norm_legit_no_training.default,
+    Pattern(aten.convolution.default, named="convolution", transposed=False),
+    *map(Capture, ("weight", "bias", "mean", "variance", "momentum", "eps")),
+)
+
+
+def of_weights(body: Callable[..., Any], *weights: torch.Tensor) -> Any:
+    """The runtime keeps this call's results for as long as the weights stay the same."""
+    return body(*weights)
+
+
+def _bytes(var: Var) -> Any:
+    return sizes.numel(var.tensor.shape) * var.tensor.dtype.itemsize
+
+
+class _Freezer:
+    def __init__(self, rewriter: Rewriter) -> None:
+        plan, self.rewriter, self.analysis = rewriter.plan, rewriter, rewriter.analysis
+        writes = [node.args[0] for node in plan.graph.nodes if node.place is Place.WRITE_BACK]
+        written = {self.analysis.root(var) for var in writes}
+        self.weights = {
+            var
+            for var in plan.parameters
+            if var not in written and not sizes.symbols_of(*var.tensor.shape) and _bytes(var)
+        }
+
+    def is_weight(self, var: Var | None) -> bool:
+        """Or absent, or a view of one."""
+        return var is None or self.analysis.root(var) in self.weights
+
+    def fold_batch_norm(self, rewriter: Rewriter, match: Match) -> list[Var | None] | None:
+        x, kernel, bias, *geometry = match["convolution"].args
+        norm = [match[name] for name in ("weight", "bias", "mean", "variance")]
+        operands = [var for var in (kernel, bias, *norm) if var]
+        # A narrow kernel would be rounded a second time.
+        is_wide = {var.tensor.dtype for var in operands} in ({torch.float32}, {torch.float64})
+        has_statistics = any(map(self.analysis.is_used, match.root.results[1:]))
+        if not is_wide or has_statistics or not all(map(self.is_weight, operands)):
+            return None
+        emit, (gain, shift, mean, variance) = rewriter.emit, norm
+        scale = emit(aten.rsqrt.default, emit(aten.add.Tensor, variance, match["eps"]))
+        scale = emit(aten.mul.Tensor, scale, gain) if gain else scale
+        centred = emit(aten.sub.Tensor, bias, mean) if bias else emit(aten.neg.default, mean)
+        bias = emit(aten.mul.Tensor, centred, scale)
+        bias = emit(aten.add.Tensor, bias, shift) if shift else bias
+        column = emit(aten.view.default, scale, [-1] + [1] * (len(kernel.tensor.shape) - 1))
+        kernel = emit(aten.mul.Tensor, kernel, column)
+        self.weights |= {kernel, bias}
+        return [emit(aten.convolution.default, x, kernel, bias, *geometry), None, None]
+
+    def lay_out_kernels(self) -> None:
+        rewriter = self.rewriter
+        for node in rewriter.nodes():
+            if node.op.function is not aten.convolution.default or not self.is_weight(node.args[1]):
+                continue
+            x, kernel, *rest = node.args
+            if node.op.bind(node.args, node.kwargs)["transposed"]:
+                continue
+            order = targets.for_node(rewriter.plan, node).kernel_order(kernel.tensor.shape)
+            if order != kernel.tensor.order:
+                permuted = rewriter.emit(aten.permute.default, kernel, order)
+                stored = rewriter.emit(
+                    aten.clone.default, permuted, memory_format=torch.contiguous_format
+                )
+                back = [order.index(axis) for axis in range(len(order))]
+                rewriter.update(
+                    node, args=[x, rewriter.emit(aten.permute.default, stored, back), *rest]
+                )
+
+    def _linear_key(self, node: Node) -> str | None:
+        """Equal for linear layers that can be one: the same input, and weights of one kind."""
+        if node.op.function not in (aten.mm.default, aten.addmm.default) or node.kwargs:
+            return None
+        *bias, x, matrix = node.args
+        is_vector = all(
+            b.tensor.shape == matrix.tensor.shape[1:] for b in bias if self.is_weight(b)
+        )
+        if self.is_weight(x) or not all(map(self.is_weight, [matrix, *bias])) or not is_vector:
+            return None
+        views, root = self.analysis.chain(x)
+        path = [(view.op, view.args[1:], len(view.results) > 1 and view) for view in views]
+        return repr([node.op, root, path, x.tensor.offset, matrix.tensor.order])
+
+    def merge_linear_layers(self) -> None:
+        """Such as those for queries, keys and values."""
+        rewriter, groups = self.rewriter, dict[str, list[Node]]()
+        for node in rewriter.nodes():
+            if key := self._linear_key(node):
+                groups.setdefault(key, []).append(node)
+        for group in (group for group in groups.values() if len(group) > 1):
+            rewriter.anchor = first = group[0]
+            *biases, _, matrices = zip(*(node.args for node in group), strict=True)
+            # The later layers' views of their weights may not exist yet.
+            rows = [rewriter.emit(aten.t.default, self._repeated(matrix)) for matrix in matrices]
+            matrix = rewriter.emit(aten.t.default, rewriter.emit(aten.cat.default, rows, 0))
+            bias = [rewriter.emit(aten.cat.default, [*map(self._repeated, b)], 0) for b in biases]
+            joined = rewriter.emit(first.op.function, *bias, first.args[-2], matrix)
+            widths = [matrix.tensor.shape[1] for matrix in matrices]
+            parts = rewriter.emit(aten.split_with_sizes.default, joined, widths, 1)
+            for node, part in zip(group, parts, strict=True):
+                rewriter.replace(node, part)
+        rewriter.anchor = None
+
+    def _repeated(self, var: Var) -> Var:
+        views, value = self.analysis.chain(var)
+        for view, wanted in zip(views, [*(v.args[0] for v in views[1:]), var], strict=False):
+            made = self.rewriter.emit(view.op.function, value, *view.args[1:], **view.kwargs)
+            value = made[view.results.index(wanted)] if view.returns_many else made
+        return value
+
+
+def _can_run_once(node: Node) -> bool:
+    is_pure = node.op.is_builtin and not (
+        node.uses_rng or node.mutates or node.traits.uninitialized
+    )
+    has_tensors = node.results and all(isinstance(v.type, TensorType) for v in node.results)
+    return bool(is_pure and has_tensors and not node.symbols() and not node.subgraphs())
+
+
+def _hoist(plan: Plan, weights: set[Var]) -> None:
+    analysis = Analysis(plan.graph)
+    escaping = {analysis.root(var) for var in analysis.outputs}
+    known, chosen = set(weights), []
+    for node in plan.graph.nodes:
+        reads = node.reads()
+        if not reads or not known.issuperset(reads) or not _can_run_once(node):
+            continue
+        # What grows, as a quantized weight when it is widened, is cheaper to read as it is.
+        grows = sum(map(_bytes, node.results)) > sum(_bytes(analysis.root(var)) for var in reads)
+        if node.traits.view or not (grows or escaping.intersection(node.results)):
+            known.update(node.results)
+            chosen.append(node)
+    computed = {node for node in chosen if not node.traits.view}
+    rest = [node for node in plan.graph.nodes if node not in computed]
+    used = _needed(rest, set(chosen), analysis)
+    results = [var for node in chosen if node in computed for var in node.results if var in used]
+    if not results:
+        return
+    needed, body = set(results), []
+    for node in reversed(chosen):
+        if needed.intersection(node.results):
+            needed.update(node.reads())
+            body.insert(0, node)
+    inputs = [var for var in plan.graph.inputs if var in needed]
+    own = {v: plan.new_var(v.type) for v in (*inputs, *(v for n in body for v in n.results))}
+
+    def renamed(value: Any) -> Any:
+        return map_leaves(lambda leaf: own[leaf] if isinstance(leaf, Var) else leaf, value)
+
+    copies = [
+        dataclasses.replace(
+            n, args=renamed(n.args), kwargs=renamed(n.kwargs), results=renamed(n.results)
+        )
+        for n in body
+    ]
+    graph = Graph(renamed(inputs), copies, renamed(results))
+    once = Node(operator_of(of_weights), [graph, *inputs], {}, results, True, place=Place.HOST)
+    used = _needed(rest, set(chosen), analysis)
+    plan.graph.nodes = [once, *(n for n in rest if n not in chosen or used.intersection(n.results))]
+    plan.parameters = [*plan.parameters, *results]
+
+
+def _needed(rest: list[Node], views: set[Node], analysis: Analysis) -> set[Var]:
+    """What the graph still reads. A view of weights counts only if it is itself read."""
+    needed = set(analysis.outputs)
+    for node in reversed(rest):
+        if node not in views or needed.intersection(node.results):
+            needed.update(node.reads())
+    return needed
+
+
+def freeze(plan: Plan, options: Options) -> None:
+    if not (options.freeze and options.functionalize and plan.is_inference):
+        return
+    with Rewriter(plan) as rewriter:
+        freezer = _Freezer(rewriter)
+        weights = set(freezer.weights)
+        rewriter.apply(_NORMALIZED_CONVOLUTION, freezer.fold_batch_norm)
+        freezer.lay_out_kernels()
+        freezer.merge_linear_layers()
+    _hoist(plan, weights)

@@ -1,0 +1,90 @@
+"""Frozen weights are folded once, and again whenever they change."""
+
+import copy
+import gc
+import weakref
+
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import dynaxla
+from dynaxla.runtime import frozen
+from tests.helpers import on_xla
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.ReLU())
+        self.depthwise = nn.Sequential(
+            nn.Conv2d(16, 16, 3, groups=16, bias=False), nn.BatchNorm2d(16)
+        )
+        self.query, self.key, self.value = (nn.Linear(16, width) for width in (4, 5, 6))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        x = self.depthwise(self.stem(x)).flatten(2).mT.contiguous()
+        return self.query(x), self.key(x).tanh(), self.value(x) * self.calls, self.key.bias * 2
+
+
+def trained():
+    model = Model()
+    model(torch.randn(4, 16, 6, 6) * 3 + 1)
+    return model.eval()
+
+
+def fused_step(model):
+    for weight in model.parameters():
+        weight.grad = torch.ones_like(weight)
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+
+
+CHANGES = [
+    lambda m: m.key.weight.data.add_(1),
+    lambda m: m.stem[1].running_var.mul_(2),
+    lambda m: m.load_state_dict({name: value * 0.5 for name, value in m.state_dict().items()}),
+    lambda m: setattr(m.value.bias, "data", torch.ones(6)),
+    lambda m: m.stem[0].weight.detach().numpy().fill(0.1),
+    fused_step,
+]
+
+
+@torch.no_grad()
+def test_folded_once_and_again_after_each_kind_of_change(monkeypatch):
+    model, x, folds = trained(), torch.randn(2, 16, 6, 6), []
+    compute = frozen.FrozenValues._compute
+    monkeypatch.setattr(frozen.FrozenValues, "_compute", lambda *a: folds.append(1) or compute(*a))
+    reference, fast = copy.deepcopy(model), on_xla(model, freeze=True)
+    for change in (lambda m: None, *CHANGES):
+        change(model)
+        change(reference)
+        for _ in range(3):
+            got = fast(x)
+            assert_close(got, reference(x), rtol=1e-4, atol=1e-4)
+            got[-1].zero_()
+    assert len(folds) == 1 + len(CHANGES)
+    text = dynaxla.explain(fast, x).stablehlo
+    assert "rsqrt" not in text and "x15xf32>" in text
+
+
+@torch.no_grad()
+def test_two_models_share_a_graph_and_neither_is_kept_alive():
+    models, x = [trained(), trained()], torch.randn(2, 16, 6, 6)
+    for model in models * 2:
+        assert_close(on_xla(model, freeze=True)(x)[0], model(x)[0], rtol=1e-4, atol=1e-4)
+    assert dynaxla.stats().graphs == 1
+    storage = weakref.ref(model.key.weight.untyped_storage())
+    del models, model
+    gc.collect()
+    assert storage() is None
+
+
+def test_a_graph_with_gradients_is_not_frozen():
+    model, x = trained(), torch.randn(2, 16, 6, 6)
+    got, want = (
+        torch.autograd.grad(f(x)[0].sum(), model.stem[0].weight)
+        for f in (on_xla(model, freeze=True), model)
+    )
+    assert_close(got, want, rtol=1e-4, atol=1e-4)
