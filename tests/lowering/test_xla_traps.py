@@ -122,6 +122,18 @@ def test_floats_beyond_every_integer_become_the_lowest():
     assert [t.unique().tolist() for t in got] == [[-(2**31)], [-(2**63)]]
 
 
+def test_a_small_loop_may_hold_a_barrier():
+    def swaps(x, others):
+        def swap(k, x):
+            here, there = k[None], others[k[None]]
+            return k + 1, x.index_put((there,), x[here]).index_put((here,), x[there])
+
+        return torch.while_loop(lambda k, x: k < 3, swap, (torch.tensor(0), x))[1]
+
+    got = on_xla(swaps)(torch.arange(5.0), torch.tensor([3, 1, 4]))
+    assert got.tolist() == [3, 1, 4, 0, 2]
+
+
 def test_denormals_are_flushed_in_arithmetic_but_survive_a_copy():
     """A difference from eager that the manual lists."""
     x = torch.tensor([1e-40, 1.0])

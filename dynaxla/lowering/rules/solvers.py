@@ -120,7 +120,6 @@ def _permutation(pivots: Value, rows: Dim) -> Value:
     pivots, positions = (hlo.compact(x, [axis]) for x in (pivots, positions))
 
     def swap(k: Value, order: Value) -> list[Value]:
-        # By selection: XLA:CPU fails to compile a small loop that holds a scatter.
         other = hlo.narrow(pivots.buffer, axis, k, 1) - 1
         is_here, is_there = hlo.eq(positions.buffer, k), hlo.eq(positions.buffer, other)
         there = hlo.reduce_max(hlo.where(is_there, order, 0), [axis], keepdim=True)

@@ -26,7 +26,8 @@ _FLAGS: dict[str, Any] = {
     "xla_cpu_enable_fast_min_max": False,
     # The first would remove our barriers before fusion; the second splits reductions into
     # windows that do not vectorize. Our form of `reduce` splits the long ones itself.
-    # The third forgets that a loop must read a buffer before a later op overwrites it.
+    # The third forgets that a loop must read a buffer before a later op overwrites it,
+    # and fails to compile a small loop that holds a barrier.
     "xla_disable_hlo_passes": (
         "cse_barrier_expander,tree_reduction_rewriter,small-while-loop-hoisting"
     ),
