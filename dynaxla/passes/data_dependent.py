@@ -80,7 +80,8 @@ def _unique(rewriter: Rewriter, node: Node) -> None:
         width = sizes.substitute(sizes.numel([*shape[:dim], *shape[dim + 1 :]]), samples)
         if width > _WIDEST_SORTED_SLICE and not consecutive:
             return
-        _store_by_slices(rewriter, node.results[0], dim)
+        if not _correct_types(rewriter, node, dim, len(shape)):
+            return
     most = sizes.numel(shape) if dim is None else shape[dim]
     distinct, inverse = node.results[:2]
     with_inverse = rewriter.analysis.is_used(inverse) and not _is_empty(inverse)
@@ -106,12 +107,25 @@ def _unique(rewriter: Rewriter, node: Node) -> None:
     rewriter.replace(node, parts)
 
 
-def _store_by_slices(rewriter: Rewriter, var: Var, dim: int) -> None:
-    """As eager does. Tracing says row-major, and a traced view of `var` relies on that."""
-    if dim and not any(user.traits.view for user in rewriter.analysis.users(var)):
-        order = (dim, *(axis for axis in range(len(var.tensor.shape)) if axis != dim))
-        strides = layout.dense_strides(var.tensor.shape, order)
-        var.type = dataclasses.replace(var.tensor, order=order, strides=strides)
+def _correct_types(rewriter: Rewriter, node: Node, dim: int, rank: int) -> bool:
+    """Tracing says row-major, where eager stores slice by slice; and may get dim=-1 wrong.
+
+    What was traced from the results may rely on either. False if a shape must stay wrong.
+    """
+    distinct, _, counts = node.results
+    users = [user for var in (distinct, counts) for user in rewriter.analysis.users(var)]
+    shape = distinct.tensor.shape[:rank]
+    if len(distinct.tensor.shape) != rank:
+        if not all(user.traits.host for user in users):
+            return False
+        counts.type = _row_major(counts, shape[dim])
+    if not any(user.traits.view for user in users):
+        order = (dim, *(axis for axis in range(rank) if axis != dim))
+        strides = layout.dense_strides(shape, order)
+        distinct.type = dataclasses.replace(
+            distinct.tensor, shape=shape, order=order, strides=strides
+        )
+    return True
 
 
 def _is_empty(var: Var) -> bool:

@@ -5,9 +5,6 @@ from tests.conformance.suites import SUITES
 
 _INEXACT_IN_EAGER = "Eager's is up to 1e-6 from SciPy's value, and dynaxla's within 1e-13."
 CAUSES = {
-    ("gradients", "linalg.householder_product"): (
-        "Rounding in an ill-conditioned formula: 3 times as far from float64 as eager is."
-    ),
     ("dynamic", "mode"): "The most frequent value occurs twice, and dynaxla gives its other index.",
     **{("float64", f"special.bessel_{kind}"): _INEXACT_IN_EAGER for kind in ("j0", "j1", "y1")},
 }

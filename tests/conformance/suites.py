@@ -69,10 +69,18 @@ def _indices_as_values(function):
 
 
 def _without_signs(function):
+    """And with zeros for the vectors that only complete a basis, which are arbitrary too."""
+
     def call(*args, **kwargs):
-        parts = function(*args, **kwargs)
-        rank = max(part.ndim for part in parts)
-        return [part.abs() if part.ndim == rank else part for part in parts]
+        parts = list(function(*args, **kwargs))
+        values = parts[0 if len(parts) == 2 else 1]
+        for position, part in enumerate(parts):
+            if part is not values:
+                in_rows = function is torch.linalg.svd and position == 2
+                count = part.shape[-2 if in_rows else -1]
+                kept = torch.arange(count, device=part.device) < values.shape[-1]
+                parts[position] = part.abs() * (kept[:, None] if in_rows else kept)
+        return parts
 
     return call
 

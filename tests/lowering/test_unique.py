@@ -13,7 +13,7 @@ def test_unique_of_elements_slices_and_runs():
         return (
             x.unique(),
             x.unique(dim=1, **BOTH),
-            x.unique_consecutive(**BOTH),
+            x.unique_consecutive(dim=-1, **BOTH),
             y.unique(return_counts=True),
         )
 
