@@ -24,7 +24,7 @@ def _profile_from_first_graph(path: Path) -> None:
         events.listeners.remove(start)
         profiler = Profiler()
         stack.enter_context(profiler.active(from_now=False))
-        stack.callback(lambda: os.getpid() == pid and profiler.profile.save(path))
+        stack.callback(lambda: profiler.profile.save(path) if os.getpid() == pid else None)
 
     events.listeners.append(start)
     atexit.register(stack.close)

@@ -9,8 +9,13 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
-from torch._dynamo.source import GlobalSource, GlobalStateSource
+from torch._dynamo.source import GlobalSource, GlobalStateSource, NumpyTensorSource
 from torch._guards import Guard
+
+
+def _spelled(source: Any) -> str:
+    """As Python, with the frame's locals as ``L`` and its globals as ``G``."""
+    return source.name() if callable(source.name) else source.name
 
 
 def _guard_identity(variable: Any) -> None:
@@ -36,6 +41,11 @@ def _value(tracer: Any, variable: Any) -> Any:
     variable, value = variable.realize(), functools.partial(_value, tracer)
     if isinstance(variable, variables.SymNodeVariable):
         return variable.evaluate_expr(tracer.output)
+    if isinstance(variable, variables.NumpyNdarrayVariable) and (source := variable.source):
+        source = source.base if isinstance(source, NumpyTensorSource) else source
+        install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+        scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
+        return eval(_spelled(source), dict(_get_closure_vars()), scope)
     if isinstance(variable, variables.TensorVariable):
         raise TypeError("a JAX function cannot close over a tensor; pass it as an argument")
     if type(variable) in (variables.TupleVariable, variables.ListVariable):
@@ -110,8 +120,7 @@ def add_size_guard(sizes: Sequence[Any], holds: Callable[..., bool], text: str) 
     symbols = list(set().union(*(expression.free_symbols for expression in expressions)))
     if not all(known.get(symbol) for symbol in symbols):
         return
-    names = [known[symbol][0].name for symbol in symbols]
-    spelled = "".join(f"{name() if callable(name) else name}, " for name in names)
+    spelled = "".join(f"{_spelled(known[symbol][0])}, " for symbol in symbols)
     read = eval(f"lambda L, G: ({spelled})", dict(_get_closure_vars()))
 
     @functools.lru_cache(maxsize=1024)

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from dynaxla.compat.xla import LoadedExecutable
 
-from jaxlib import _profile_data, _profiler  # noqa: F401  # isort: skip
+# Only now: XLA prints a start-up log unless `xla` has been imported first.
+import jaxlib._profile_data  # isort: skip
+import jaxlib._profiler  # isort: skip
 
 _MARKER = "dynaxla"
 
@@ -42,11 +44,11 @@ def _spans(data: Any) -> list[Span]:
 @contextlib.contextmanager
 def recording() -> Iterator[list[Span]]:
     """The list is filled on leaving. It stays empty if another session has the profiler."""
-    options, spans = _profiler.ProfileOptions(), list[Span]()
+    options, spans = jaxlib._profiler.ProfileOptions(), list[Span]()
     options.python_tracer_level, options.enable_hlo_proto = 0, False
-    session = _profiler.ProfilerSession(options)
+    session = jaxlib._profiler.ProfilerSession(options)
     try:
-        with _profiler.TraceMe(_MARKER):
+        with jaxlib._profiler.TraceMe(_MARKER):
             yield spans
     finally:
         with contextlib.suppress(RuntimeError):

@@ -37,7 +37,7 @@ clock = time.perf_counter
 def _eager_seconds(segment: Segment, slots: Slots) -> dict[int, float]:
     """Run each node in ATen on the real operands: twice, because a first run sets things up."""
     last_read = {var: i for i, node in enumerate(segment.nodes) for var in node.reads()}
-    symbols, seconds = {info.var for info in segment.symbols.values()}, {}
+    symbols, seconds = {info.var for info in segment.symbols.values()}, dict[int, float]()
     device, slots = torch.get_device_module(segment.device), list(slots)
     for position, node in enumerate(segment.nodes):
         step, marks = aten.step_for(node, segment.symbols), [clock()]
@@ -169,7 +169,8 @@ class Profiler:
         segment, before = record.segment, list(slots)
         runs = {each: each.runs for each in list(record.executables)}
         is_recorded = self._recorded[record] < _RECORDED_RUNS
-        with xla_profiler.recording() if is_recorded else contextlib.nullcontext([]) as spans:
+        with contextlib.ExitStack() as stack:
+            spans = stack.enter_context(xla_profiler.recording()) if is_recorded else []
             start = clock()
             step(slots)
             seconds = clock() - start

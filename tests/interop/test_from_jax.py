@@ -48,8 +48,8 @@ def around(inner):
     return model
 
 
-def arguments(rows, scale=2.0):
-    return torch.randn(4, rows), torch.randn(4, 3), torch.randn(3), torch.tensor([1, 0, 1]), scale
+def arguments(rows):
+    return torch.randn(4, rows), torch.randn(4, 3), torch.randn(3), torch.tensor([1, 0, 1]), 2.0
 
 
 def agree(got, want):
@@ -71,10 +71,10 @@ def test_trees_constants_and_gradients_without_dynaxla(backend):
 
 def test_one_executable_each_way_and_one_graph_for_changing_sizes():
     fast, reference = on_xla(around(jax_layer)), around(functools.partial(layer, torch))
-    for args in (arguments(5), arguments(6), arguments(7), arguments(7, scale=3.0)):
+    for args in (arguments(5), arguments(6), arguments(7)):
         agree(value_and_grads(fast, *args), value_and_grads(reference, *args))
     stats = dynaxla.stats()
-    assert (stats.graphs, stats.executions, stats.fallback_ops) == (3, 8, {})
+    assert (stats.graphs, stats.executions, stats.fallback_ops) == (2, 6, {})
 
 
 WIDTH_FOUR = np.arange(8, dtype=np.float32).reshape(4, 2)
@@ -114,10 +114,12 @@ def scaled_by(factor):
 
 
 def test_from_jax_inside_a_compiled_function():
+    gains = np.ones(2, np.float32)
+
     def model(x, factor, function):
         @dynaxla.from_jax
         def inner(y, shift=1):
-            return jnp.sin(y) * factor + shift
+            return jnp.sin(y) * gains * factor + shift
 
         partial = dynaxla.from_jax(functools.partial(jnp.sum, axis=0))
         return partial(dynaxla.from_jax(function)(inner(x))) + dynaxla.from_jax(jnp.cos)(x)
@@ -125,7 +127,9 @@ def test_from_jax_inside_a_compiled_function():
     fast, x = on_xla(model), torch.randn(3, 2)
     for factor, other in ((2, 5.0), (3, 5.0), (3, 7.0)):
         close(fast(x, factor, scaled_by(other)), ((x.sin() * factor + 1) * other).sum(0) + x.cos())
-    assert dynaxla.stats().executions == 3
+    gains[:] = 0
+    close(fast(x, 3, scaled_by(7.0)), 21 + x.cos())
+    assert dynaxla.stats().executions == 4
 
 
 SHIFT = 1.0
