@@ -26,8 +26,9 @@ class TypeInference:
     def _number(self, dim: Any) -> Any:
         if not isinstance(dim, Size):
             return dim
-        total = 0
-        for atoms, term in dim.terms.items():
+        total: Any = 0
+        for atoms, scale in dim.terms.items():
+            term: Any = scale
             for atom in atoms:
                 if isinstance(atom, sizes.Symbol):
                     term = term * self.numbers[atom.name]
@@ -66,5 +67,9 @@ class TypeInference:
 
 def _call(function: str, *args: Any) -> Any:
     """Python's own max and min would settle on the argument that wins at the samples."""
-    symbolic_forms = {"max": torch.sym_max, "min": torch.sym_min, "float": torch.sym_float}
+    symbolic_forms: dict[str, Any] = {
+        "max": torch.sym_max,
+        "min": torch.sym_min,
+        "float": torch.sym_float,
+    }
     return symbolic_forms.get(function, sizes.FUNCTIONS[function].evaluate)(*args)
