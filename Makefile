@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint format bench conformance fuzz matrix matrix-newest matrix-oldest
+.PHONY: demo test lint format bench bench-extras conformance fuzz matrix matrix-newest matrix-oldest
 
 demo: $(READY)
 	$(BIN)/python examples/embed_sentences.py
@@ -25,6 +25,11 @@ format: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# For `make bench ARGS=--peers` and its group `unet`. OpenVINO comes without its telemetry package.
+bench-extras: $(READY)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt onnx onnxruntime diffusers
+	$(BIN)/python -m pip install --quiet --no-deps openvino
 
 conformance: $(READY)
 	$(BIN)/python -m tests.conformance $(ARGS)

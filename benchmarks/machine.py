@@ -3,10 +3,13 @@
 import platform
 import re
 import time
+import timeit
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
+
+_NARROW_DOTS = ("avx512_bf16", "amx_bf16", "avx512_vnni", "avx_vnni", "amx_int8", "bf16", "i8mm")
 
 
 def _cpu_name() -> str:
@@ -19,6 +22,22 @@ def _cpu_name() -> str:
         return platform.processor() or platform.machine()
     # A virtual machine often hides the product's name, but not these numbers.
     return f"{fields['model name']} (family {fields['cpu family']}, model {fields['model']})"
+
+
+def _instructions() -> str:
+    """Vector width, and the dot products of narrow types."""
+    try:
+        flags = set(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        flags = set()
+    narrow = [name for name in _NARROW_DOTS if name in flags] or ["no bf16 or VNNI instructions"]
+    return ", ".join([torch.backends.cpu.get_cpu_capability(), *narrow])
+
+
+def _read_rate() -> float:
+    """GB/s, from a sum over far more than any cache holds."""
+    data = torch.ones(2**27)
+    return data.nbytes / min(timeit.repeat(data.sum, number=1, repeat=8)) / 1e9
 
 
 def _best_rate(multiply, matrices) -> float:
@@ -42,7 +61,8 @@ def describe() -> dict:
         xla_rate = _best_rate(lambda a: square(a).block_until_ready(), arrays)
     return {
         "cpu": _cpu_name(),
-        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "instructions": _instructions(),
+        "read_gigabytes": _read_rate(),
         "threads": torch.get_num_threads(),
         "versions": {name: version(name) for name in ("torch", "jaxlib", "transformers")},
         "matmul_gflops": {"torch": _best_rate(lambda a: a @ a, matrices), "xla": xla_rate},

@@ -31,6 +31,8 @@ class Settings:
     seconds: float = 5.0
     warm_start: bool = True
     inductor_cache: Path | None = None
+    peers: bool = False
+    other_checkout: Path | None = None
     progress: Callable[[str], None] = lambda message: None
 
 
@@ -63,7 +65,10 @@ class _Row:
         names = list(chosen or own)
         if self.settings.tuned and "inductor" in own and self.workload.group != "shapes":
             names.append("inductor-tuned")
+        if self.settings.peers and self.workload.group in ("transformers", "convnets"):
+            names += ["dynaxla-tuned", "onnxruntime", "openvino"]
         if "dynaxla" in names:
+            names += ["dynaxla-other"] * bool(self.settings.other_checkout)
             names += self.workload.variants
         return list(dict.fromkeys(names))
 
@@ -94,9 +99,12 @@ class _Row:
         reference = self.reference(variant)
         caches = self.settings.inductor_cache if self.keeps_cache(contender) else self.scratch
         backend = "dynaxla" if variant else contender
+        if contender == "dynaxla-other":
+            call(worker.use_checkout, self.settings.other_checkout)
         call(worker.prepare, self.name, variant, backend, caches / contender)
         first = call(worker.first_call, reference)
-        if not first["error"] <= self.workload.tolerance:
+        tolerance = (variant and self.workload.variant_tolerance) or self.workload.tolerance
+        if not first["error"] <= tolerance:
             raise ValueError(f"the output differs from eager's by {first['error']:.2g} of its norm")
         return first
 

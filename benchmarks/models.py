@@ -1,5 +1,7 @@
 """The measured models: Hugging Face architectures in float32, with random weights."""
 
+from typing import NamedTuple
+
 import torch
 from transformers import (
     BertConfig,
@@ -109,3 +111,41 @@ def quantized(make_model, scheme):
     model = make_model().eval()
     quantization.quantize_(model, getattr(quantization, scheme)())
     return model
+
+
+def resnext50():
+    """As ResNet-50, with each 3x3 convolution twice as wide and in 32 groups."""
+    model = ResNetForImageClassification(ResNetConfig(num_labels=1000))
+    for block in (block for stage in model.resnet.encoder.stages for block in stage.layers):
+        first, middle, last = block.layer
+        old, width = middle.convolution, 2 * middle.convolution.in_channels
+        first.convolution = torch.nn.Conv2d(first.convolution.in_channels, width, 1, bias=False)
+        middle.convolution = torch.nn.Conv2d(width, width, 3, old.stride, 1, groups=32, bias=False)
+        last.convolution = torch.nn.Conv2d(width, last.convolution.out_channels, 1, bias=False)
+        first.normalization, middle.normalization = (torch.nn.BatchNorm2d(width) for _ in range(2))
+    return _with_batch_statistics(model)
+
+
+class Denoiser(torch.nn.Module):
+    """A UNet of diffusers', with its loss."""
+
+    def __init__(self):
+        from diffusers import UNet2DModel
+
+        super().__init__()
+        self.unet = UNet2DModel(
+            layers_per_block=1,
+            block_out_channels=(64, 128, 256),
+            down_block_types=("DownBlock2D", "DownBlock2D", "AttnDownBlock2D"),
+            up_block_types=("AttnUpBlock2D", "UpBlock2D", "UpBlock2D"),
+            attention_head_dim=32,
+        )
+
+    def forward(self, sample, timestep):
+        noise = self.unet(sample, timestep, return_dict=False)[0]
+        return _Denoised(noise, (noise - sample).square().mean())
+
+
+class _Denoised(NamedTuple):
+    noise: torch.Tensor
+    loss: torch.Tensor

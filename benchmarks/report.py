@@ -1,8 +1,12 @@
 """Results as Markdown, which reads well in a terminal and goes into the manual as it is."""
 
+from collections.abc import Iterator
 from statistics import geometric_mean
 
+from benchmarks.ops import slowdown
+
 _MAIN = ("eager", "inductor", "dynaxla")
+_PEERS = ("onnxruntime", "openvino")
 _MEANS = ("transformers", "convnets")
 
 
@@ -73,13 +77,15 @@ def _speed(rows: list[dict], peak_gflops: float) -> str:
             [row["title"], *(_time(row, name) for name in names)]
             + [_show(ratio(row, rival, "dynaxla", "median")) for rival in rivals]
             + [f"{rate:.0f} ({rate / peak_gflops:.0%})" if rate else ""]
+            + [_show(figure(row, "dynaxla", "page_faults"), "{:.0f}")]
         )
     for group in _MEANS:
         members = [row for row in rows if row["group"] == group]
         means = [_mean(ratio(row, r, "dynaxla", "median") for row in members) for r in rivals]
         title = f"Geometric mean of {len(members)} {group}"
-        lines.append([title, *[""] * len(names), *map(_show, means), ""])
+        lines.append([title, *[""] * len(names), *map(_show, means), "", ""])
     header = ["", *names, *(f"speed / {rival}" for rival in rivals), "GFLOP/s (of best matmul)"]
+    header.append("page faults")
     return _table("Warm calls: median ± half the interquartile range", header, lines)
 
 
@@ -108,11 +114,12 @@ def _memory(rows: list[dict]) -> str:
 
     lines = [
         [row["title"], *(cell(row, name) for name in _MAIN)]
-        + [_show(ratio(row, "dynaxla", "eager", key)) for key in ("peak_bytes", "added_bytes")]
+        + [_show(ratio(row, "dynaxla", rival, "peak_bytes")) for rival in _MAIN[:2]]
+        + [_show(ratio(row, "dynaxla", "eager", "added_bytes"))]
         for row in rows
         if row["group"] == "training" or row["name"] == "attention"
     ]
-    header = ["", *_MAIN, "peak / eager", "added / eager"]
+    header = ["", *_MAIN, "peak / eager", "peak / inductor", "added / eager"]
     return _table("Peak resident MiB of the process in a warm call (+ the call's)", header, lines)
 
 
@@ -120,7 +127,7 @@ def _comparisons(rows: list[dict]) -> str:
     lines = []
     for row in rows:
         for other in [name for name in row["contenders"] if name not in _MAIN]:
-            if other in ("dynaxla-pure", "inductor-tuned"):
+            if other in ("dynaxla-pure", "inductor-tuned", "dynaxla-tuned", *_PEERS):
                 continue
             if times := ratio(row, "dynaxla", other, "median"):
                 mine, theirs = (figure(row, name, "each_call") for name in ("dynaxla", other))
@@ -132,6 +139,61 @@ def _comparisons(rows: list[dict]) -> str:
                 lines.append([row["title"], other, *cells, _show(times), ""])
     header = ["", "against", "dynaxla", "the other", "time ratio", "at the worst size"]
     return _table("dynaxla against itself", header, lines)
+
+
+def _against_peers(rows: list[dict]) -> str:
+    names, lines, speeds = ("dynaxla-tuned", *_PEERS), [], []
+    for row in (row for row in rows if "dynaxla-tuned" in row["contenders"]):
+        ratios = [ratio(row, peer, "dynaxla-tuned", "median") for peer in _PEERS]
+        speeds.append(min(filter(None, ratios), default=None))
+        lines.append([row["title"], *(_time(row, name) for name in names), _show(speeds[-1])])
+    lines.append(["Geometric mean", *[""] * len(names), _show(_mean(speeds))])
+    return _table("With freeze and max_autotune", ["", *names, "speed / the better peer"], lines)
+
+
+def _bandwidth(rows: list[dict], machine: dict) -> str:
+    lines = [
+        [row["title"], name, f"{rate:.1f} ({rate / machine['read_gigabytes']:.0%})"]
+        for row in rows
+        for name in row["contenders"]
+        if (
+            rate := (figure(row, name, "bytes_read") or 0)
+            / (figure(row, name, "median") or 1)
+            / 1e9
+        )
+    ]
+    return _table(
+        "Weights read, the prompt's time included", ["", "by", "GB/s (of a plain read)"], lines
+    )
+
+
+def _context(rows: list[dict]) -> str:
+    lines = [
+        [row["title"], *map(_duration, each), _show(each[1] / each[0])]
+        for row in rows
+        if row["group"] == "context" and (each := figure(row, "dynaxla", "each_call"))
+    ]
+    return _table("Decoding by the length of the cache", ["", "short", "long", "ratio"], lines)
+
+
+def _single_ops(measured: list[dict]) -> Iterator[str]:
+    for group in dict.fromkeys(op["group"] for op in measured):
+        members = sorted(
+            (op for op in measured if op["group"] == group), key=slowdown, reverse=True
+        )
+        slow, very = (sum(slowdown(op) > limit for op in members) for limit in (2, 5))
+        lines = [
+            [
+                op["name"],
+                _duration(op["eager"]),
+                _duration(op["dynaxla"]),
+                _show(slowdown(op)),
+                op["ran"],
+            ]
+            for op in members[:slow]
+        ]
+        title = f"{group}: {slow} of {len(members)} take over twice eager's time, {very} over five times"
+        yield _table(title, ["", "eager", "dynaxla", "time / eager", "ran"], lines) or title
 
 
 def _counters(rows: list[dict]) -> str:
@@ -161,9 +223,17 @@ def render(results: dict) -> str:
     versions = ", ".join(f"{name} {number}" for name, number in machine["versions"].items())
     parts = [
         f"{machine['cpu']}, {machine['instructions']}, {machine['threads']} threads; {versions}\n"
-        f"float32 matmul: torch {rates['torch']:.0f} GFLOP/s, XLA {rates['xla']:.0f} GFLOP/s",
-        _speed([r for r in rows if r["group"] not in ("shapes", "scaling")], max(rates.values())),
+        f"float32 matmul: torch {rates['torch']:.0f} GFLOP/s, XLA {rates['xla']:.0f} GFLOP/s"
+        + _show(machine.get("read_gigabytes"), "; memory is read at {:.0f} GB/s"),
+        _speed(
+            [r for r in rows if r["group"] not in ("shapes", "scaling", "context")],
+            max(rates.values()),
+        ),
+        _against_peers(rows),
         _comparisons(rows),
+        _bandwidth(rows, machine),
+        _context(rows),
+        *_single_ops(results.get("ops", [])),
         _first_calls([row for row in rows if row["group"] != "scaling"]),
         _memory(rows),
         _counters(rows),

@@ -4,6 +4,8 @@ import ctypes
 import gc
 import os
 import re
+import resource
+import statistics
 import sys
 import tempfile
 import time
@@ -15,7 +17,7 @@ from types import SimpleNamespace
 import torch
 import transformers
 
-from benchmarks import flops
+from benchmarks import flops, peers
 from benchmarks.workloads import WORKLOADS
 
 _dynaxla = partial(torch.compile, backend="dynaxla")
@@ -25,6 +27,11 @@ BACKENDS = {
     "inductor": torch.compile,
     "inductor-tuned": partial(torch.compile, options={"freezing": True, "max_autotune": True}),
     "dynaxla": _dynaxla,
+    "dynaxla-tuned": partial(_dynaxla, options={"freeze": True, "max_autotune": True}),
+    # From the checkout that `--against` names.
+    "dynaxla-other": _dynaxla,
+    "onnxruntime": peers.onnxruntime,
+    "openvino": peers.openvino,
     "dynaxla-exact": partial(_dynaxla, options={"shapes": "exact"}),
     # Nothing is delegated to ATen under this option.
     "dynaxla-pure": partial(_dynaxla, options={"fallback": "error"}),
@@ -32,6 +39,10 @@ BACKENDS = {
 
 _SAMPLE_SECONDS = 0.05
 _state = SimpleNamespace()
+
+
+def use_checkout(path: Path) -> None:
+    sys.path.insert(0, str(path))
 
 
 def prepare(row: str, variant: str | None, backend: str, caches: Path) -> None:
@@ -107,14 +118,19 @@ def _forget_peak() -> bool:
     return True
 
 
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
 def warm_up() -> None:
     """A second pass may compile again: an optimizer has state now, and a size is dynamic."""
-    _state.repeats = 1
+    _state.repeats, _state.faults = 1, []
     seconds = sum(sample())
     for _ in range(2):
         if seconds < 1:
             seconds = sum(sample())
             _state.repeats = max(1, int(_SAMPLE_SECONDS / seconds))
+    _state.faults.clear()
 
 
 def sample() -> list[float]:
@@ -123,19 +139,22 @@ def sample() -> list[float]:
     for arguments in _state.calls:
         if repeats > 1:
             run(*arguments)
-        start = time.perf_counter()
+        faults, start = _page_faults(), time.perf_counter()
         for _ in range(repeats):
             run(*arguments)
         seconds.append((time.perf_counter() - start) / repeats)
+        _state.faults.append((_page_faults() - faults) / repeats)
     return seconds
 
 
 def peak_memory() -> dict:
     """The resident peak of the whole process in a warm call, and how much the call added."""
+    facts = {"page_faults": statistics.median(_state.faults)}
+    facts["bytes_read"] = getattr(_state.run, "bytes_read", 0)
     if not _forget_peak():
-        return {}
+        return facts
     before = _resident_bytes("VmRSS")
     for arguments in _state.calls:
         _state.run(*arguments)
     peak = _resident_bytes("VmHWM")
-    return {"peak_bytes": peak, "added_bytes": peak - before}
+    return facts | {"peak_bytes": peak, "added_bytes": peak - before}

@@ -15,7 +15,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from benchmarks import models
+from benchmarks import decoding, models
 
 Builder = Callable[[Callable], tuple[Callable, list[tuple]]]
 NEW_TOKENS = 32
@@ -31,6 +31,7 @@ class Workload:
     """Other models, which dynaxla runs beside the row's own."""
     tolerance: float = 1e-3
     """For the norm of the difference from eager, over the norm of eager's output."""
+    variant_tolerance: float | None = None
     tokens: int = 0
     """Generated per call."""
     warm_start: bool = False
@@ -60,6 +61,10 @@ def images(batch):
 
 def labelled_images(batch):
     return images(batch) | {"labels": torch.randint(1000, (batch,))}
+
+
+def noisy_images(batch):
+    return {"sample": torch.randn(batch, 3, 64, 64), "timestep": torch.randint(1000, (batch,))}
 
 
 def inference(make_model, make_inputs, *sizes, dtype=torch.float32) -> Builder:
@@ -96,15 +101,18 @@ def training(make_model, make_inputs, size, *, optimize=False) -> Builder:
     return build
 
 
-def decoding(make_model, cache) -> Builder:
-    def build(compile_):
-        model = make_model().eval()
-        model.forward = compile_(model.forward)
-        settings = {"cache_implementation": cache, "disable_compile": True, "pad_token_id": 0}
-        settings |= {"do_sample": False, "min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-        return lambda inputs: model.generate(**inputs, **settings), [(masked_tokens(1, 16),)]
+def autocast_training(compile_):
+    model = torch.nn.Sequential(
+        torch.nn.Linear(512, 2048), torch.nn.GELU(), torch.nn.Linear(2048, 512)
+    )
+    forward = compile_(model)
 
-    return build
+    def run(x):
+        with torch.autocast("cpu"):
+            loss = forward(x).float().square().mean()
+        return list(torch.autograd.grad(loss, list(model.parameters())))
+
+    return run, [(torch.randn(256, 512),)]
 
 
 def function(fn, *shapes) -> Builder:
@@ -133,6 +141,14 @@ _BUCKETS_AND_EXACT = ("dynaxla", "dynaxla-exact")
 # Rounding moves a few activations across ReLU's kink, and batch norm spreads that everywhere.
 _CONVNET_GRADIENTS = 5e-2
 
+# bfloat16 has eight bits, and thirty layers round at every op.
+_BFLOAT16_LOGITS = 5e-2
+_AGAINST_EAGER = ("eager", "dynaxla")
+_CACHES = {"growing": "dynamic", "static": "static"}
+_DYNAMIC_INT8 = "Int8DynamicActivationInt8WeightConfig"
+_smollm2 = partial(decoding.generating, prompt=128, new_tokens=64, exact=False)
+_smollm2_bf16 = partial(models.smollm2, torch.bfloat16)
+_smollm2_int8 = partial(models.quantized, models.smollm2, "Int8WeightOnlyConfig")
 _model = partial(Workload, warm_start=True)
 
 WORKLOADS: dict[str, Workload] = {
@@ -181,22 +197,93 @@ WORKLOADS: dict[str, Workload] = {
         tolerance=_CONVNET_GRADIENTS,
     ),
     **{
-        f"{name}-{kind}": Workload(
-            group,
-            f"{title}, {NEW_TOKENS} tokens, {kind} cache",
-            decoding(make_model, cache),
+        f"decode-{kind}": Workload(
+            "decoding",
+            f"distilgpt2, {NEW_TOKENS} tokens, {kind} cache",
+            decoding.generating(models.distilgpt2, cache, 16, NEW_TOKENS),
             tolerance=0,
             tokens=NEW_TOKENS,
-            on_request=group != "decoding",
         )
-        for name, group, title, make_model in [
-            ("decode", "decoding", "distilgpt2", models.distilgpt2),
-            ("smollm2", "smollm2", "SmolLM2-135M", models.smollm2),
-        ]
-        for kind, cache in [("growing", "dynamic"), ("static", "static")]
+        for kind, cache in _CACHES.items()
     },
+    **{
+        f"smollm2-{kind}": Workload(
+            "smollm2",
+            f"SmolLM2-135M, 64 tokens, {kind} cache",
+            _smollm2(models.smollm2, cache),
+            variants={
+                "bfloat16": _smollm2(_smollm2_bf16, cache),
+                "int8": _smollm2(_smollm2_int8, cache),
+            },
+            variant_tolerance=_BFLOAT16_LOGITS,
+            tokens=64,
+            on_request=True,
+        )
+        for kind, cache in _CACHES.items()
+    },
+    **{
+        f"smollm2-bf16-{kind}": Workload(
+            "smollm2",
+            f"SmolLM2-135M in bfloat16, 64 tokens, {kind} cache",
+            _smollm2(_smollm2_bf16, cache),
+            tolerance=_BFLOAT16_LOGITS,
+            tokens=64,
+            on_request=True,
+        )
+        for kind, cache in _CACHES.items()
+    },
+    **{
+        f"context-{kind}": Workload(
+            "context",
+            f"SmolLM2-135M, 16 tokens after 128 and 2,000, {kind} cache",
+            decoding.continuing(models.smollm2, kind == "static", (128, 2000), 16),
+            backends=("dynaxla",),
+            on_request=True,
+        )
+        for kind in _CACHES
+    },
+    "bert-int8": Workload(
+        "narrow",
+        "BERT with int8 activations and weights, 4x128",
+        inference(partial(models.quantized, models.bert, _DYNAMIC_INT8), masked_tokens, (4, 128)),
+        backends=("dynaxla",),
+        variants={"float32": inference(models.bert, masked_tokens, (4, 128))},
+        # An activation that rounds to the other integer is off by a 127th of the largest.
+        tolerance=5e-2,
+        variant_tolerance=1e-3,
+    ),
+    "autocast-train": Workload(
+        "narrow",
+        "MLP step under autocast, 256x512x2048",
+        autocast_training,
+        tolerance=3e-2,
+    ),
+    "resnext50": Workload(
+        "breadth", "ResNeXt-50, batch 4", inference(models.resnext50, images, (4,)), _AGAINST_EAGER
+    ),
+    "resnext50-train": Workload(
+        "breadth",
+        "ResNeXt-50 forward and backward, batch 4",
+        training(models.resnext50, labelled_images, (4,)),
+        _AGAINST_EAGER,
+        tolerance=_CONVNET_GRADIENTS,
+    ),
+    "unet": Workload(
+        "unet",
+        "UNet, 4x64x64",
+        inference(models.Denoiser, noisy_images, (4,)),
+        _AGAINST_EAGER,
+        on_request=True,
+    ),
+    "unet-train": Workload(
+        "unet",
+        "UNet forward and backward, 4x64x64",
+        training(models.Denoiser, noisy_images, (4,)),
+        _AGAINST_EAGER,
+        on_request=True,
+    ),
     "bert-bf16": Workload(
-        "kernels",
+        "narrow",
         "BERT in bfloat16, 4x128",
         inference(models.bert, masked_tokens, (4, 128), dtype=torch.bfloat16),
         tolerance=3e-2,

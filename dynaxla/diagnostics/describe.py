@@ -8,7 +8,7 @@ from dynaxla.diagnostics import guards, recompiles, remedies, report, text
 from dynaxla.ir.plan import Place
 from dynaxla.options import Options
 
-_IN_ATEN = (Place.FALLBACK, Place.REQUESTED)
+_IN_ATEN = (Place.FALLBACK, Place.REQUESTED, Place.DELEGATED)
 
 
 def guards_of(graph: GraphRecord) -> list[report.Guard]:

@@ -68,6 +68,8 @@ class Place(enum.Enum):
     WRITE_BACK = "write-back"
     FALLBACK = "fallback"
     """In ATen because XLA cannot run it."""
+    DELEGATED = "delegated"
+    """In ATen because that is much faster, although XLA could run it."""
     REQUESTED = "requested"
     """In ATen by design: an option asks for that, or it is a collective."""
 

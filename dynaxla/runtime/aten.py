@@ -16,6 +16,12 @@ Slots = list[Any]
 Step = Callable[[Slots], None]
 Symbols = Mapping[str, SymbolInfo]
 
+_COUNTERS: dict[Place | None, str] = {
+    Place.FALLBACK: "fallback_ops",
+    Place.REQUESTED: "fallback_ops",
+    Place.DELEGATED: "delegated_ops",
+}
+
 
 def reader(argument: Any, symbols: Symbols) -> Callable[[Slots], Any]:
     """A function that gives the run-time value of a node's argument."""
@@ -76,11 +82,11 @@ def step_for(node: Node, symbols: Symbols) -> Step:
         function = with_own_generator(node.op)
         read_kwargs.append(("seed", reader(node.seed, symbols)))
     results = [var.index for var in node.results]
-    counted = node.place in (Place.FALLBACK, Place.REQUESTED)
+    counter = _COUNTERS.get(node.place)
 
     def step(slots: Slots) -> None:
-        if counted:
-            events.count_op("fallback_ops", name)
+        if counter:
+            events.count_op(counter, name)
         try:
             returned = function(
                 *read_args(slots), **{key: read(slots) for key, read in read_kwargs}

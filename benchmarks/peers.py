@@ -1,0 +1,57 @@
+"""ONNX Runtime and OpenVINO, in float32, on a model's export to ONNX."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+
+class _Positional(torch.nn.Module):
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs):
+        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
+
+
+def _peer(load):
+    """`load` takes the path of an ONNX file, and gives a function of a dict of arrays."""
+
+    def compile_(model):
+        loaded = []
+
+        def call(**inputs):
+            if not loaded:
+                with tempfile.TemporaryDirectory() as folder:
+                    path, names = str(Path(folder, "model.onnx")), list(inputs)
+                    wrapped, examples = _Positional(model, names).eval(), tuple(inputs.values())
+                    torch.onnx.export(wrapped, examples, path, input_names=names, dynamo=False)
+                    loaded.append(load(path))
+            return [torch.from_numpy(loaded[0]({name: x.numpy() for name, x in inputs.items()}))]
+
+        return call
+
+    return compile_
+
+
+@_peer
+def onnxruntime(path):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads would go on spinning through the next contender's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda arrays: session.run(None, arrays)[0]
+
+
+@_peer
+def openvino(path):
+    import openvino
+
+    # On a CPU with bfloat16 instructions it would use them unasked.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    return lambda arrays: request.infer(arrays)[0]

@@ -1,0 +1,21 @@
+"""Give ATen the large ops that it runs much faster than XLA, where that is allowed."""
+
+from dynaxla import targets
+from dynaxla.ir import sizes
+from dynaxla.ir.plan import Place, Plan, TensorType
+from dynaxla.options import Options
+
+
+def delegate(plan: Plan, options: Options) -> None:
+    # Another target's executables do not share memory with ATen.
+    if options.fallback == "error" or plan.target:
+        return
+    samples = {name: info.sample for name, info in plan.symbols.items()}
+    for node in plan.graph.nodes:
+        if node.place is not Place.XLA or node.seed or not node.results:
+            continue
+        types = [v.type for v in (*node.reads(), *node.results) if isinstance(v.type, TensorType)]
+        elements = max(sizes.substitute(sizes.numel(type_.shape), samples) for type_ in types)
+        if targets.for_node(plan, node).is_faster_in_aten(node, elements):
+            node.place, node.reason = Place.DELEGATED, "that is much faster at this size"
+            node.exact = frozenset()
