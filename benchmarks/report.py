@@ -192,7 +192,7 @@ def _single_ops(measured: list[dict]) -> Iterator[str]:
             ]
             for op in members[:slow]
         ]
-        title = f"{group}: {slow} of {len(members)} take over twice eager's time, {very} over five times"
+        title = f"{group}: {slow} of {len(members)} over twice eager's time, {very} over 5 times"
         yield _table(title, ["", "eager", "dynaxla", "time / eager", "ran"], lines) or title
 
 

@@ -60,13 +60,13 @@ def _segment(record: SegmentRecord, options: Options) -> report.Segment:
 
 
 def _fallbacks(graph: GraphRecord) -> list[report.Fallback]:
-    calls: dict[tuple[str, str, str], int] = {}
+    calls: dict[tuple[str, str, str, bool], int] = {}
     for plan in list(graph.plans.values()):
         for node in plan.other_steps:
             if node.place in _IN_ATEN:
-                where = node.op.name, node.reason, node.source
+                where = node.op.name, node.reason, node.source, node.place is Place.DELEGATED
                 calls[where] = calls.get(where, 0) + plan.calls
-    return [report.Fallback(*where, count) for where, count in calls.items()]
+    return [report.Fallback(*where[:3], count, where[3]) for where, count in calls.items()]
 
 
 def graph(record: GraphRecord, guard_set: list[report.Guard]) -> report.Graph:

@@ -36,6 +36,8 @@ class Fallback:
     reason: str
     source: str
     calls: int
+    delegated: bool = False
+    """It has a rule, but is faster in ATen."""
 
 
 @dataclass

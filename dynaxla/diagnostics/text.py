@@ -68,7 +68,8 @@ def of_stand_ins(segments: Iterable[Segment]) -> str:
 
 def of_fallback(fallback: Fallback) -> str:
     where = f", at {fallback.source}" if fallback.source else ""
-    return f"{fallback.op} runs in ATen because {fallback.reason}{where}"
+    verb = "is delegated to" if fallback.delegated else "runs in"
+    return f"{fallback.op} {verb} ATen because {fallback.reason}{where}"
 
 
 def of_break(found: Break) -> str:

@@ -64,8 +64,10 @@ def compilations(report: Report) -> list[Compilation]:
 def totals(report: Report) -> dict[str, Any]:
     executables = [executable for graph in report.graphs for executable in graph.executables]
     fallbacks: dict[str, int] = {}
+    delegated: dict[str, int] = {}
     for fallback in (fallback for graph in report.graphs for fallback in graph.fallbacks):
-        fallbacks[fallback.op] = fallbacks.get(fallback.op, 0) + fallback.calls
+        calls = delegated if fallback.delegated else fallbacks
+        calls[fallback.op] = calls.get(fallback.op, 0) + fallback.calls
     timeline = compilations(report)
     segments = [segment for graph in report.graphs for segment in graph.segments]
     return {
@@ -81,5 +83,6 @@ def totals(report: Report) -> dict[str, Any]:
         "served_in_aten": sum(segment.served_in_aten for segment in segments),
         "served_by_larger_bucket": sum(segment.served_by_larger_bucket for segment in segments),
         "fallback_ops": fallbacks,
+        "delegated_ops": delegated,
         "note": text.why_xla_never_ran(report.graphs, report.failure),
     }

@@ -135,6 +135,10 @@ class Target:
         """Free the device's memory that is only cached or pooled. Return whether there was any."""
         return False
 
+    def is_faster_in_aten(self, node: Node, elements: int) -> bool:
+        """By far, although it has a rule. `elements` is the size of its largest tensor."""
+        return False
+
     def kernel_order(self, shape: Shape) -> tuple[int, ...]:
         """The physical order in which a frozen ``[out, in, *window]`` kernel is best kept."""
         return (0, *range(2, len(shape)), 1)

@@ -10,12 +10,13 @@ import torch
 
 from dynaxla.compat import xla
 from dynaxla.compat.tensors import float32_precision
+from dynaxla.ir.plan import Node
 from dynaxla.ir.sizes import Shape
 from dynaxla.lowering.all_rules import import_modules
 from dynaxla.settings import Settings
 from dynaxla.targets import forks
 from dynaxla.targets.base import CostModel, Target
-from dynaxla.targets.cpu import folding, fusion, heap, host, narrow, rules, scheduling
+from dynaxla.targets.cpu import delegation, folding, fusion, heap, host, narrow, rules, scheduling
 
 import_modules(rules)
 
@@ -82,6 +83,9 @@ class CPU(Target):
 
     def key_parts(self, xla_device: xla.Device) -> dict[str, str]:
         return super().key_parts(xla_device) | {"cpu": host.identity()}
+
+    def is_faster_in_aten(self, node: Node, elements: int) -> bool:
+        return delegation.is_faster_in_aten(node, elements)
 
     def kernel_order(self, shape: Shape) -> tuple[int, ...]:
         is_matrix = math.prod(map(int, shape[2:])) == 1
