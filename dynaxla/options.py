@@ -213,7 +213,8 @@ def _xla_value(value: Any) -> bool | int | float | str:
 def _xla_flags(value: Any) -> tuple[tuple[str, bool | int | float | str], ...]:
     try:
         if isinstance(value, str):
-            value = dict([*flag.split("=", 1), True][:2] for flag in shlex.split(value))
+            parts = (flag.partition("=") for flag in shlex.split(value))
+            value = {name: text if sign else True for name, sign, text in parts}
         return tuple(sorted((name.lstrip("-"), _xla_value(v)) for name, v in value.items()))
     except (AttributeError, TypeError, ValueError):
         raise ValueError("a dict of flags, such as {'xla_cpu_use_onednn': True}") from None

@@ -14,7 +14,7 @@ import torch
 
 def _storage_of(tensor: torch.Tensor) -> int:
     try:
-        return torch._C._storage_address(tensor)
+        return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
     except RuntimeError:
         return 0
 
@@ -50,7 +50,7 @@ class Holders:
 
     def are_all_tensors(self, tensor: torch.Tensor) -> bool:
         # Autograd refers to a tensor that needs a gradient; such a one cannot be exported.
-        if not tensor.requires_grad and tensor._use_count() > 1:
+        if not tensor.requires_grad and tensor._use_count() > 1:  # type: ignore[attr-defined]
             return False
         return self.are_all_aliases(tensor)
 

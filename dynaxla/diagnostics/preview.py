@@ -74,9 +74,9 @@ class Preview(explain.Explanation):
         self.target = target
         self.memory: dict[str, Memory] = {}
         self._why_no_memory = ""
-        for segment, variant in self._modules:
+        for builder, variant in self._modules:
             try:
-                name, found = segment.name, _memory(segment, variant)
+                name, found = builder.segment.name, _memory(builder.segment, variant)
             except Unsupported as reason:
                 self._why_no_memory = str(reason)
                 break

@@ -23,12 +23,15 @@ _RESHAPES = ("view", "reshape", "flatten", "contiguous", "squeeze", torch.reshap
 _CASTS = ("float", "to")
 _PRODUCTS = (operator.matmul, torch.matmul, torch.mm, "matmul", "mm")
 
+map_arguments: Callable[..., Any] = fx.map_arg
+Step = Callable[[Any], Any]
+
 
 class _Layer(NamedTuple):
     """How the logits come about. Each `step` does to the layer's input what was done to them."""
 
     node: fx.Node
-    steps: list[Callable[[fx.Proxy], fx.Proxy]]
+    steps: list[Step]
     chain: list[fx.Node]
 
 
@@ -55,7 +58,7 @@ def _loss_arguments(node: fx.Node) -> dict[str, Any] | None:
     """Those of `F.cross_entropy`, if the node amounts to a plain one on class indices."""
     if node.target not in (F.cross_entropy, F.nll_loss):
         return None
-    bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
+    bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
     bound.apply_defaults()
     given = dict(bound.arguments)
     if node.target is F.nll_loss:
@@ -77,9 +80,9 @@ def _loss_arguments(node: fx.Node) -> dict[str, Any] | None:
     return given if has_rows and is_simple and given["reduction"] in _REDUCTIONS else None
 
 
-def _row_step(node: fx.Node) -> Callable[[fx.Proxy], fx.Proxy] | None:
+def _row_step(node: fx.Node) -> Step | None:
     """What `node` does to the rows of its operand, if it leaves each row as it is."""
-    source, result = _example(node.args[0]) if node.args else None, _example(node)
+    source, result = _example(next(iter(node.args), None)), _example(node)
     if not is_plain_example(source) or not is_plain_example(result) or not result.ndim:
         return None
     if not statically_known_true(source.shape[-1] == result.shape[-1]):
@@ -100,7 +103,7 @@ def _row_step(node: fx.Node) -> Callable[[fx.Proxy], fx.Proxy] | None:
         reaches_classes = Ellipsis in index or len(index) == source.ndim
         is_basic = all(part is Ellipsis or isinstance(part, slice) for part in index)
         if is_basic and (not reaches_classes or index[-1] in (Ellipsis, slice(None))):
-            return lambda x: x[fx.map_arg(index, lambda part: fx.Proxy(part, x.tracer))]
+            return lambda x: x[map_arguments(index, lambda part: fx.Proxy(part, x.tracer))]
     return None
 
 
@@ -117,7 +120,8 @@ def _moves_classes_second(node: fx.Node) -> bool:
 def _layer_behind(logits: fx.Node) -> _Layer | None:
     """The linear layer that makes `logits`, if nothing else reads what it makes."""
     node: Any = logits
-    steps, chain = [], []
+    steps: list[Step] = []
+    chain: list[fx.Node] = []
     if _example(logits).ndim > 2:
         if not node.args or len(node.users) > 1 or not _moves_classes_second(node):
             return None
@@ -150,10 +154,12 @@ class _Fuser:
             self.proxy(self.given[n]) for n in ("target", "weight", "ignore_index")
         )
         loss = target.flatten(), weight, _REDUCTIONS[self.given["reduction"]], ignored
-        return self.tracer.create_proxy("call_function", op, (*operands, *loss, *extra), {})[0]
+        results: Any = self.tracer.create_proxy("call_function", op, (*operands, *loss, *extra), {})
+        return results[0]
 
     def with_layer(self, layer: _Layer) -> fx.Node:
-        arguments, logits = [*layer.node.args, None][:3], _example(layer.node)
+        arguments: list[Any] = [*layer.node.args, None][:3]
+        logits = _example(layer.node)
         with self.graph.inserting_before(layer.node):
             # Copies, in case of a write before the loss; XLA makes none. Autocast may have cast.
             x, matrix, bias = (a and self.proxy(a).to(logits.dtype, copy=True) for a in arguments)

@@ -156,7 +156,7 @@ def _hoist(plan: Plan, weights: set[Var]) -> None:
     results = [var for node in chosen if node in computed for var in node.results if var in used]
     if not results:
         return
-    needed, body = set(results), []
+    needed, body = set(results), list[Node]()
     for node in reversed(chosen):
         if needed.intersection(node.results):
             needed.update(node.reads())

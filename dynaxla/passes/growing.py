@@ -26,7 +26,8 @@ def flatten_transfers(plan: Plan, options: Options) -> None:
     for segment in plan.segments:
         if not targets.named(segment.target).alignment or plan.target:
             continue
-        inputs, outputs, flat = set(segment.inputs), set(segment.outputs), []
+        inputs, outputs = set(segment.inputs), set(segment.outputs)
+        flat: list[Var] = []
         for node in segment.nodes:
             if node.op.function is torch.ops.aten.cat.default:
                 pair = node.args[0][0], node.results[0]

@@ -17,7 +17,7 @@ from dynaxla.options import Options
 
 aten = torch.ops.aten
 
-_IN_PLACE = {
+_IN_PLACE: dict[Any, Any] = {
     aten.index_copy.default: aten.index_copy_.default,
     aten.index_put.default: aten.index_put_.default,
     aten.index_add.default: aten.index_add_.default,
@@ -32,7 +32,7 @@ _IN_PLACE = {
     aten.scatter_add.default: aten.scatter_add_.default,
     aten.scatter_reduce.two: aten.scatter_reduce_.two,
 }
-_VIEW_OF_SCATTER = {
+_VIEW_OF_SCATTER: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
     aten.diagonal_scatter.default: aten.diagonal.default,

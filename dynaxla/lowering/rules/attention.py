@@ -90,13 +90,13 @@ class Attention:
 
 
 @hlo.overridable
-def run(attention: Attention, step: Step, per_query: int) -> Sequence[Value]:
+def run(whole: Attention, step: Step, per_query: int) -> Sequence[Value]:
     """Apply `step` to all scores.
 
     A target that works in blocks joins the first `per_query` results of each, and adds up the rest.
     """
-    queries = attention.query.extent[QUERIES]
-    return attention.block(step, 0, queries, attention.key, attention.value)
+    queries = whole.query.extent[QUERIES]
+    return whole.block(step, 0, queries, whole.key, whole.value)
 
 
 @hlo.overridable

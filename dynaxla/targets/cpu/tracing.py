@@ -96,7 +96,7 @@ _CORRECTIONS: dict[Any, Callable[..., Any]] = {
     aten.channel_shuffle.default: _keeps_channels_last,
     aten.max_unpool2d.default: _keeps_channels_last,
 }
-TRACING_CORRECTIONS: dict[Any, Callable[..., Any]] = {
+TRACING_CORRECTIONS: dict[Any, Any] = {
     aten.roll.default: _roll,
     aten._embedding_bag_forward_only.default: _bags_without_gradient,
 } | {op: functools.partial(correction, op) for op, correction in _CORRECTIONS.items()}

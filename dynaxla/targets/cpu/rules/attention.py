@@ -94,7 +94,7 @@ def _stages(whole: Attention, step: Step, per_query: int) -> list[Value]:
 
 
 @attention.run.on("cpu")
-def in_blocks(whole: Attention, step: Step, per_query: int) -> list[Value]:
+def in_blocks(whole: Attention, step: Step, per_query: int) -> Sequence[Value]:
     *outer, queries, _ = whole.query.extent
     scores = math.prod(outer) * min(queries, _FEWEST_QUERIES) * whole.key.extent[2]
     axes = [a for a in (0, 1) if isinstance(whole.query.shape[a], int) and outer[a] > 1]
@@ -104,7 +104,7 @@ def in_blocks(whole: Attention, step: Step, per_query: int) -> list[Value]:
     most = max(outer[axis] * _SCORES_PER_BLOCK // scores, 1)
     length = next(n for n in range(most, 0, -1) if outer[axis] % n == 0)
 
-    def some(start: Value) -> list[Value]:
+    def some(start: Value) -> Sequence[Value]:
         return in_blocks(_only(whole, axis, start, length), step, per_query)
 
     return _in_loop(some, axis, outer[axis] // length, length, joined=None)
