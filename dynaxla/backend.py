@@ -1,9 +1,11 @@
 """The entry point that ``torch.compile(backend="dynaxla")`` finds."""
 
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from torch.fx import GraphModule
@@ -25,18 +27,20 @@ from dynaxla.compat.versions import naming_missing_hooks
 from dynaxla.compiler import background, disk, records
 from dynaxla.compiler.records import GraphRecord
 from dynaxla.diagnostics import recompiles, repro, unused
-from dynaxla.errors import CompilationError
+from dynaxla.errors import CompilationError, DynaxlaError
 from dynaxla.frontend import integers, shard_globs
 from dynaxla.frontend import pipeline as frontend
 from dynaxla.frontend.decompositions import decompositions
 from dynaxla.frontend.importer import import_graph
 from dynaxla.frontend.source_lines import user_line
 from dynaxla.ir.plan import Plan, SymbolInfo, TensorType
-from dynaxla.options import resolve
+from dynaxla.options import Options, resolve
 from dynaxla.passes import pipeline
 from dynaxla.runtime.program import Program
 
 log = logging.getLogger("dynaxla")
+
+_BACKWARD = " (backward)"
 
 unused.watch()
 with naming_missing_hooks():
@@ -127,7 +131,7 @@ class _Planner:
         return self._run_passes(plan, module)
 
     def backward(self, module: GraphModule) -> Plan:
-        plan = import_graph(module, f"{self.graph.frame.name} (backward)")
+        plan = import_graph(module, f"{self.graph.frame.name}{_BACKWARD}")
         for name in plan.symbols.keys() & self.forward_symbols.keys():
             origin = self.forward_symbols[name].origin
             plan.symbols[name] = dataclasses.replace(plan.symbols[name], origin=origin)
@@ -148,6 +152,10 @@ class _Planner:
         log.debug(message, plan.name, time.perf_counter() - start, *counts)
         return plan
 
+    def restorer(self) -> aot_cache.Restore:
+        frame = dataclasses.replace(self.graph.frame, code=None)
+        return functools.partial(_restore, keys.SOURCE, frame, self.graph.options)
+
     def link(self, plan: Plan) -> Program:
         graph = self.graph
 
@@ -156,7 +164,7 @@ class _Planner:
                 return Previewer(runner)
             return Verifier(runner, graph) if graph.options.verify else runner
 
-        if not plan.name.endswith(" (backward)"):
+        if not plan.name.endswith(_BACKWARD):
             graph.plans.clear()  # A plan from the cache may have been refused after it was linked.
         program = Program(plan, graph, Reporter(graph), checked)
         if program.is_forward:
@@ -164,3 +172,24 @@ class _Planner:
         elif self.first_program:
             self.first_program.precede(program)
         return program
+
+
+_restoring: ContextVar[_Planner] = ContextVar("restoring")
+
+
+def _restore(
+    source: str, frame: dynamo.Frame, options: Options, plan: Plan, conditions: list[Any]
+) -> Program:
+    """Link a plan that torch's precompile has kept. A backward plan follows its forward plan."""
+    if source != keys.SOURCE:
+        raise DynaxlaError(f"{frame.name} was precompiled by dynaxla {source}, not {keys.SOURCE}")
+    if plan.name.endswith(_BACKWARD):
+        return _restoring.get().link(plan)
+    unused.note_graph()
+    graph = GraphRecord(frame, options, plan_cache="precompiled")
+    graph.accepts = assumptions.as_test(conditions, {})
+    _restoring.set(planner := _Planner(graph, []))
+    program = planner.link(plan)
+    records.live.add(graph)
+    records.announce(graph)
+    return program

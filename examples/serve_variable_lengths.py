@@ -1,4 +1,4 @@
-"""Serve requests of many lengths with a few executables, and no padding by the caller."""
+"""Serve requests of many lengths: from a cold server to one that never stalls."""
 
 import argparse
 import random
@@ -8,6 +8,28 @@ import torch
 from transformers import BertConfig, BertModel
 
 import dynaxla
+
+
+def serve(title, compiled, model, lengths):
+    """Answer the requests, and say how they fared."""
+    before, slowest, worst = dynaxla.stats(), 0.0, 0.0
+    for length in lengths:
+        tokens = torch.randint(model.config.vocab_size, (1, length))
+        start = time.perf_counter()
+        states = compiled(tokens).last_hidden_state
+        slowest = max(slowest, time.perf_counter() - start)
+        worst = max(worst, (states - model(tokens).last_hidden_state).abs().max().item())
+    dynaxla.wait()
+    after = dynaxla.stats()
+    graphs, compiles, loads, in_aten = (
+        after[name] - before[name]
+        for name in ("graphs", "xla_compiles", "disk_hits", "served_in_aten")
+    )
+    print(
+        f"{title}: slowest request {slowest:.2f} s; {graphs} graphs traced, "
+        f"{compiles} executables compiled, {loads} loaded, {in_aten} requests in ATen"
+    )
+    return worst
 
 
 @torch.inference_mode()
@@ -21,28 +43,29 @@ def main():
 
     config = BertConfig(hidden_size=384, intermediate_size=1536, num_hidden_layers=args.layers)
     model = BertModel(config).eval()
-    options = {"buckets": args.buckets} if args.buckets else {}
-    compiled = torch.compile(model, backend="dynaxla", options=options)
+    lengths = random.Random(0).choices(range(1, args.longest + 1), k=args.requests)
+    buckets = {"buckets": {"input_ids[1]": args.buckets}} if args.buckets else {}
 
-    lengths = random.Random(0).choices(range(2, args.longest + 1), k=args.requests)
-    worst = 0.0
-    for number, length in enumerate(lengths, 1):
-        tokens = torch.randint(config.vocab_size, (1, length))
-        # Without this, Dynamo first compiles for one length, and generalizes at the second.
-        torch._dynamo.mark_dynamic(tokens, 1)
-        before, start = dynaxla.stats().xla_compiles, time.perf_counter()
-        states = compiled(tokens).last_hidden_state
-        if dynaxla.stats().xla_compiles > before:
-            seconds = time.perf_counter() - start
-            print(f"request {number}, {length} tokens: a new bucket, {seconds:.1f} s")
-        worst = max(worst, (states - model(tokens).last_hidden_state).abs().max().item())
+    def start_server(**options):
+        """As a new process would start."""
+        torch.compiler.reset()
+        return torch.compile(model, backend="dynaxla", options=buckets | options)
 
-    stats = dynaxla.stats()
-    print(
-        f"{len(set(lengths))} different lengths: {stats.xla_compiles} XLA compilations, "
-        f"{stats.disk_hits} executables from the disk cache"
+    # 1. Each new bucket stalls a request for as long as XLA compiles.
+    differences = [serve("cold", start_server(cache=False), model, lengths)]
+
+    # 2. XLA stalls none, but Dynamo still does, once for each graph that it traces.
+    differences.append(serve("background", start_server(compile="background"), model, lengths))
+
+    # 3. All is compiled before the first request, or loaded from what step 2 left on disk.
+    # The background stays on, for a request outside the range.
+    compiled = start_server(compile="background")
+    dynaxla.warmup(
+        lambda length: compiled(torch.ones(1, length, dtype=torch.long)), length=(1, args.longest)
     )
-    print(f"Largest difference from eager: {worst:.1e}")
+    differences.append(serve("warmed up", compiled, model, lengths))
+
+    print(f"Largest difference from eager: {max(differences):.1e}")
 
 
 if __name__ == "__main__":

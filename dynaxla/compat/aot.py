@@ -23,6 +23,7 @@ class Compiler(Protocol):
     def forward(self, graph: GraphModule) -> Any: ...
     def backward(self, graph: GraphModule) -> Any: ...
     def link(self, data: Any) -> Runnable: ...
+    def restorer(self) -> aot_cache.Restore: ...
 
 
 def trace(
@@ -67,7 +68,9 @@ def trace(
         return run(_boxed)
     while True:
         try:
-            with aot_cache.serving(module, example_inputs, cache_tag, compiler.link) as cacheable:
+            with aot_cache.serving(
+                module, example_inputs, cache_tag, compiler.link, compiler.restorer()
+            ) as cacheable:
                 return run(cacheable)
         except aot_cache.AssumptionFails:
             # torch would offer the same plan again, so the right one is kept under the next tag.

@@ -40,6 +40,12 @@ _FREE_BYTES_NEEDED = 64 << 20
 
 _link: ContextVar[Callable[[Any], Any]] = ContextVar("link")
 
+Restore = Callable[[Any, list[Any]], Any]
+"""Links a plan, given also what it assumes of sizes, where Dynamo has skipped the backend.
+
+That is torch's precompile. It is pickled with the plan.
+"""
+
 
 class AssumptionFails(BaseException):
     """torch offered a plan that is not for these sizes.
@@ -51,7 +57,8 @@ class AssumptionFails(BaseException):
 class _Output(OutputCode):
     """What AOTAutograd calls, and pickles."""
 
-    def __init__(self, data: Any, run: Any) -> None:
+    def __init__(self, data: Any, run: Any, restore: Restore) -> None:
+        self.restore = restore
         self.data = data
         self.run = run
         self._boxed_call = True
@@ -75,6 +82,9 @@ class _Output(OutputCode):
             raise BypassAOTAutogradCache("the stored plan is damaged")
         with _disable_current_modes():
             conditions, data = pickle.loads(pickled)
+            if _link.get(None) is None:
+                self.data, self.run = None, self.restore(data, conditions)
+                return
             if not assumptions.adopt(_shape_env(), conditions):
                 raise AssumptionFails
             self.data, self.run = None, _link.get()(data)
@@ -98,7 +108,7 @@ def obstacle(module: GraphModule, example_inputs: Sequence[Any]) -> str:
 def _obstacle_in_torch() -> str:
     if not _AVAILABLE or _shape_env() is None:
         return "this torch offers no such cache here"
-    if not config.enable_autograd_cache or torch._dynamo.config.caching_precompile:
+    if not config.enable_autograd_cache:
         return "torch's settings turn its cache off"
     folder = torch_cache_folder()
     if not folder or not os.access(folder, os.W_OK):
@@ -168,7 +178,11 @@ def _assumes_a_float(floats: set[Any]) -> bool:
 
 @contextlib.contextmanager
 def serving(
-    module: GraphModule, example_inputs: Sequence[Any], tag: str, link: Callable[[Any], Any]
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    tag: str,
+    link: Callable[[Any], Any],
+    restore: Restore,
 ) -> Iterator[Callable[[Any], Any]]:
     """Within this, AOTAutograd caches what compilers made by the yielded function return."""
     floats = _float_symbols(module)
@@ -176,7 +190,7 @@ def serving(
     def cacheable(compile_graph: Callable[[GraphModule], tuple[Any, Any]]) -> Any:
         def compiler(graph: GraphModule, _inputs: Sequence[Any]) -> _Output:
             data, run = compile_graph(graph)
-            return _Output(None if _assumes_a_float(floats) else data, run)
+            return _Output(None if _assumes_a_float(floats) else data, run, restore)
 
         return SerializableAOTDispatchCompiler(_Output, compiler)
 

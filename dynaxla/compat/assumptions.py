@@ -38,10 +38,14 @@ def made_in(env: Any) -> list[Any]:
 
 
 def of_current_graph() -> Callable[[Mapping[str, int]], bool]:
-    """A test of the conditions made so far. One on a symbol that is given no value passes."""
     env = getattr(getattr(TracingContext.try_get(), "fake_mode", None), "shape_env", None)
-    conditions = made_in(env) if env else []
-    replacements = dict(env.replacements) if env else {}
+    return as_test(made_in(env), dict(env.replacements)) if env else as_test([], {})
+
+
+def as_test(
+    conditions: Sequence[Any], replacements: Mapping[Any, Any]
+) -> Callable[[Mapping[str, int]], bool]:
+    """A condition on a symbol that is given no value passes."""
 
     @functools.cache
     def compiled() -> list[tuple[frozenset[str], Any]]:

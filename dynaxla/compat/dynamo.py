@@ -107,7 +107,7 @@ def _wrapped_by(wrapper: CodeType) -> tuple[str, CodeType, tuple[str, ...]] | No
     """The name and code of what a wrapper calls, and the parameters that take its ``*args``."""
     held = [_locals().get(name) for name in wrapper.co_freevars]
     kinds = (torch.nn.Module, FunctionType, MethodType)
-    inner = [value for value in held if isinstance(value, kinds)]
+    inner = [v for v in held if isinstance(v, kinds) and getattr(v, "__code__", 0) is not wrapper]
     if len(inner) != 1:
         return None
     owner = getattr(inner[0], "__self__", inner[0])
@@ -166,6 +166,12 @@ def start_of_tracing() -> float:
     """When Dynamo began on the frame being compiled, long before it calls a backend."""
     context = torch._dynamo.utils.get_metrics_context()
     return context._start_time_ns / 1e9 if context.in_progress() else time.time()
+
+
+@_or_else(bool)
+def is_tracing_a_call() -> bool:
+    """Not so when a graph is compiled ahead, or is given to the backend directly."""
+    return bool(_locals() is not None and TracingContext.try_get())
 
 
 @_or_else(float)

@@ -78,6 +78,8 @@ class GraphRecord:
     started: float = field(default_factory=time.time)
     seconds: float = 0.0
     """Spent in Dynamo, on tracing and on planning; each executable has its own."""
+    follows_tracing: bool = False
+    """Its first call comes straight from Dynamo, which a precompiled graph's does not."""
     made_by: str = ""
     """The library function, such as generate, that made the arguments and called the function."""
     is_warm_up: bool = False

@@ -94,6 +94,7 @@ def _warn_once(graph: GraphRecord, message: str) -> None:
 def note_circumstances(graph: GraphRecord) -> None:
     """Add what can be seen only while Dynamo is compiling the graph."""
     graph.started, graph.made_by = dynamo.start_of_tracing(), dynamo.library_loop()
+    graph.follows_tracing = dynamo.is_tracing_a_call()
     graph.is_warm_up = warming.probe.get() is not None
     # With options that differ only in spelling, the guards hold but the backend is another.
     may_race = threading.active_count() > 1 and "BACKEND_MATCH" not in graph.trigger

@@ -15,6 +15,7 @@ _SECONDS_WORTH_A_BUCKET = 1e-3
 _AXES_ADVISED = 6
 # Dynamo's names for what is on Python's stack at a graph break.
 _UNNAMED = re.compile(r"___stack\d|__nested_frame_values")
+_LAYER_NUMBER = re.compile(r"self\.[\w.]*layer_(idx|id|number)\b")
 _ON_SIZE = re.compile(r"size mismatch|\.size\(\)\[")
 
 _REMEDIES = [
@@ -78,6 +79,8 @@ def for_graph(graph: GraphRecord) -> str:
             f"{AHEAD} before the threads start, and then stop Dynamo from reordering its graphs "
             "while another thread searches them: torch._C._dynamo.eval_frame._set_lru_cache(False)"
         )
+    if found := _LAYER_NUMBER.match(graph.trigger):
+        return f"each layer has its own {found[0]}: compile the whole model, not each layer"
     if graph.trigger and graph.made_by:
         return (
             f"{graph.made_by} makes these arguments itself: compile with dynamic=True, for one "

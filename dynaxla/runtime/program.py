@@ -121,7 +121,7 @@ class Program:
         slots = arguments + self.other_slots
         # Emptying the caller's list lets each saved activation go after its last use.
         arguments.clear()
-        if not self.record.calls and self.is_forward:
+        if not self.record.calls and self.is_forward and self.graph.follows_tracing:
             # Dynamo builds its guards after the backend has returned, and then makes this call.
             self.graph.seconds = time.time() - self.graph.started
         self.record.calls += 1

@@ -66,10 +66,13 @@ def test_gpt_without_dropout_follows_eager():
 
 def test_serving(run):
     arguments = ["--requests", 25, "--longest", 64, "--layers", 1, "--buckets", 16, 64]
-    assert difference(run("serve_variable_lengths.py", *arguments)) < 1e-4
-    stats = dynaxla.stats()
-    assert (stats.graphs, stats.executions) == (1, 25)
-    assert stats.xla_compiles <= 3
+    output = run("serve_variable_lengths.py", *arguments)
+    assert difference(output) < 1e-4
+    assert re.search(r"background: .* [1-9]\d* requests in ATen", output)
+    assert re.search(
+        r"warmed up: .* 0 graphs traced, 0 executables compiled, 0 loaded, 0 r", output
+    )
+    assert dynaxla.stats().executions >= 50
 
 
 def test_quantized_chat(run, tmp_path):
