@@ -80,7 +80,7 @@ class SegmentCompiler:
         self._enqueue(variant, values, is_needed=True)
         with self._ladder_lock:
             larger = self._ladder.stand_in(self._sizes(values), _sizings(loaded, threads, settings))
-        return Offer(larger and loaded[Variant(larger, threads, settings)], False)
+        return Offer(loaded[Variant(larger, threads, settings)] if larger else None, False)
 
     def prefetch(self, values: Values, threads: int, settings: Settings) -> None:
         """Start on what a call will probably need. If that fails, the call will find out."""

@@ -154,7 +154,7 @@ class Program:
             for name, info in self.plan.symbols.items()
             if not info.unbacked or name in of_inputs
         }
-        values: dict[str, int] = {}
+        values: dict[str, Any] = {}
         for step, (_, freed) in zip(self.warming_steps, self.steps, strict=True):
             step(slots)
             values |= {wanted[index]: slots[index] for index in freed if index in wanted}

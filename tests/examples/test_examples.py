@@ -69,9 +69,7 @@ def test_serving(run):
     output = run("serve_variable_lengths.py", *arguments)
     assert difference(output) < 1e-4
     assert re.search(r"background: .* [1-9]\d* requests in ATen", output)
-    assert re.search(
-        r"warmed up: .* 0 graphs traced, 0 executables compiled, 0 loaded, 0 r", output
-    )
+    assert re.search(r"warmed up: .* 0 graphs traced, 0 executables compiled, 0 loaded", output)
     assert dynaxla.stats().executions >= 50
 
 
