@@ -107,7 +107,9 @@ def _wrapped_by(wrapper: CodeType) -> tuple[str, CodeType, tuple[str, ...]] | No
     """The name and code of what a wrapper calls, and the parameters that take its ``*args``."""
     held = [_locals().get(name) for name in wrapper.co_freevars]
     kinds = (torch.nn.Module, FunctionType, MethodType)
-    inner = [v for v in held if isinstance(v, kinds) and getattr(v, "__code__", 0) is not wrapper]
+    inner: list[Any] = [
+        v for v in held if isinstance(v, kinds) and getattr(v, "__code__", 0) is not wrapper
+    ]
     if len(inner) != 1:
         return None
     owner = getattr(inner[0], "__self__", inner[0])
