@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint format bench bench-extras conformance fuzz matrix matrix-newest matrix-oldest
+.PHONY: demo test lint format bench bench-extras conformance fuzz check-cuda matrix matrix-newest matrix-oldest
 
 demo: $(READY)
 	$(BIN)/python examples/embed_sentences.py
@@ -36,6 +36,23 @@ conformance: $(READY)
 
 fuzz: $(READY)
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+# The plugin is 400 MB, so it gets a folder of its own. XLA also needs ptxas and libdevice.
+CUDA_PLUGIN := $(abspath .venv-cuda-plugin)
+WITH_PLUGIN := PYTHONPATH=$(CUDA_PLUGIN) JAX_PLATFORMS=cpu \
+	XLA_FLAGS="--xla_gpu_cuda_data_dir=$(CUDA_PLUGIN)/nvidia/cu13 $(XLA_FLAGS)"
+
+check-cuda: $(CUDA_PLUGIN)/.ready
+	$(WITH_PLUGIN) $(BIN)/python -m pytest tests/devices/test_h100.py tests/devices/test_preview.py
+	$(WITH_PLUGIN) $(BIN)/python -m tests.h100 $(ARGS)
+
+$(CUDA_PLUGIN)/.ready: $(READY)
+	rm -rf $(CUDA_PLUGIN)
+	version=$$($(BIN)/python -c "import jaxlib; print(jaxlib.__version__)") && \
+		$(BIN)/python -m pip install --quiet --no-deps --target $(CUDA_PLUGIN) \
+		jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version \
+		"nvidia-cuda-nvcc==13.0.*" "nvidia-nvvm==13.0.*"
+	touch $@
 
 # All three sets run, even if one fails.
 matrix:

@@ -18,6 +18,8 @@ Buffer = Any
 LoadedExecutable = Any
 ResultMaker = Any
 
+_LLVM_OPTIONS = "xla_backend_extra_options"
+
 buffer_from_dlpack = _jax.dlpack_managed_tensor_to_buffer
 buffer_to_dlpack = _jax.buffer_to_dlpack_managed_tensor
 """Waits until the buffer is computed, or has the stream wait that it is given."""
@@ -36,9 +38,29 @@ def make_cpu_client(threads: int, devices: int = 1, asynchronous: bool = False) 
             os.environ["PJRT_NPROC"] = before
 
 
+def _varint(number: int) -> bytes:
+    return bytes([number & 127 | 128]) + _varint(number >> 7) if number > 127 else bytes([number])
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return _varint(number << 3 | 2) + _varint(len(content)) + content
+
+
+def _with_llvm_options(options: Any, text: str) -> Any:
+    """This flag is a map, which jaxlib cannot set. Protobuf merges what is appended to a message."""
+    # Reading them fills in XLA's defaults.
+    assert options.executable_build_options.debug_options is not None
+    pairs = (option.encode().partition(b"=") for option in text.split(","))
+    entries = b"".join(_field(500, _field(1, key) + _field(2, value)) for key, _, value in pairs)
+    # CompileOptionsProto.executable_build_options.debug_options.xla_backend_extra_options
+    return options.ParseFromString(options.SerializeAsString() + _field(3, _field(3, entries)))
+
+
 def compile_options(device: Device, flags: Mapping[str, Any]) -> Any:
     options = xla_client.CompileOptions()
-    options.env_option_overrides = list(flags.items())
+    if _LLVM_OPTIONS in flags:
+        options = _with_llvm_options(options, flags[_LLVM_OPTIONS])
+    options.env_option_overrides = [item for item in flags.items() if item[0] != _LLVM_OPTIONS]
     if isinstance(device, Mesh):
         device.configure(options)
     elif device.id:

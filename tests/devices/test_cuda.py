@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import dynaxla
-from tests.helpers import assert_same, check, on_xla
+from tests.helpers import assert_same, check, on_xla, value_and_grads
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -64,3 +65,29 @@ def test_float32_is_whole_unless_torch_allows_tf32():
     assert torch.get_float32_matmul_precision() == "highest"
     a, b = randn(256, 256), randn(256, 256)
     assert (on_xla(torch.mm)(a, b) - a.double() @ b.double()).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_cudnns_attention_with_padded_lengths(causal):
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+    fast = on_xla(fn)
+    for length in (64, 37):
+        args = randn(3, 2, 4, length, 64).bfloat16()
+        got, want = (value_and_grads(f, *args) for f in (fast, fn))
+        torch.testing.assert_close(got, want, rtol=2e-2, atol=2e-2)
+
+
+def test_a_result_outlives_a_side_stream_that_reads_it():
+    compiled, side = on_xla(lambda x: x + 1), torch.cuda.Stream()
+    result = compiled(torch.zeros(1024, device="cuda"))
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(500_000_000)
+        total = result.sum()
+    result.record_stream(side)
+    del result
+    compiled(torch.ones(1024, device="cuda"))
+    side.synchronize()
+    assert total == 1024

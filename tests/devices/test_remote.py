@@ -6,6 +6,7 @@ import gc
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import dynaxla
@@ -134,3 +135,22 @@ def test_a_missing_plugin_says_what_to_install(device, message):
         pytest.skip("this machine has an accelerator")
     with pytest.raises(dynaxla.DynaxlaError, match=message):
         on_xla(torch.sin, device=device)(torch.ones(2))
+
+
+def test_the_portable_forms_of_the_ops_that_the_cpu_has_its_own_for():
+    def fn(image, kernel, depthwise, q, k, mask, table):
+        return [
+            F.conv2d(image, kernel, stride=2, padding=1, dilation=2),
+            F.conv2d(image, depthwise, groups=4),
+            F.conv_transpose2d(image, kernel, stride=2, output_padding=1),
+            F.scaled_dot_product_attention(q, k, k, mask.detach(), enable_gqa=True),
+            q @ q.mT,
+            (q.bfloat16() @ table[:8, :4].bfloat16()).float().detach().mul(0.25).round(),
+            table.sum(0),
+            table.log_softmax(0),
+            table.amax(0),
+        ]
+
+    shapes = (2, 4, 7, 6), (4, 4, 3, 3), (4, 1, 3, 3), (2, 4, 5, 8), (2, 2, 6, 8), (5, 6), (5000, 4)
+    args = map(torch.randn, shapes)
+    check(fn, *args, grad=True, options={"device": "cpu"}, rtol=1e-4, atol=1e-3)

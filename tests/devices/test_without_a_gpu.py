@@ -6,30 +6,15 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._pytree import tree_leaves
 
 import dynaxla
 from dynaxla import targets
 from dynaxla.compat import stablehlo, xla
-from dynaxla.frontend.importer import import_graph
 from dynaxla.ir.plan import Sizing
-from dynaxla.options import Options
-from dynaxla.passes import pipeline
 from dynaxla.runtime import transfer
 from dynaxla.settings import Settings
 from dynaxla.targets.cuda import client
-
-
-def plan_on(device, fn, *shapes, dtype=torch.float32):
-    """Trace on the CPU, and relabel: even fake CUDA tensors want a driver for some ops."""
-    with FakeTensorMode():
-        module = make_fx(fn)(*(torch.empty(shape, dtype=dtype) for shape in shapes))
-    for node in module.graph.nodes:
-        for value in filter(torch.is_tensor, tree_leaves(node.meta.get("val"))):
-            value.fake_device = torch.device(device)
-    return pipeline.run(import_graph(module, "test"), Options())
+from tests.devices.plans import plan_on
 
 
 def layer(x, kernel, weight):

@@ -88,6 +88,13 @@ def test_quantized_chat(run, tmp_path):
     assert dynaxla.stats().executions == 2
 
 
+def test_tensor_parallel_inference(run):
+    first, second = re.findall(
+        r"matches eager; it uploaded (\d+) weights", run("tensor_parallel.py")
+    )
+    assert int(first) > 20 and int(second) == 0
+
+
 def test_generation(run, tmp_path):
     tokenizer = pretrained(transformers.AutoTokenizer, DISTILGPT2)
     config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, initializer_range=0.5)

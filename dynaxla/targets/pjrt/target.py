@@ -25,6 +25,7 @@ class Remote(Target):
         self.rules = compiler.rules
         self.cost_model = compiler.cost_model
         self.hlo_passes = (*([sharding.leave_flags_apart] if mesh else []), *compiler.hlo_passes)
+        self.foreign_flags = compiler.foreign_flags
         self._first = int(index or 0)
 
     def flags(self, settings: Settings) -> dict[str, Any]:
