@@ -83,7 +83,8 @@ def dynaxla(
     for add_guards in records.before_guards:
         add_guards(graph)
     records.announce(graph)
-    recompiles.note_graph(graph)
+    if not resolved.preview:
+        recompiles.note_graph(graph)
     return compiled
 
 

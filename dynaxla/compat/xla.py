@@ -47,7 +47,7 @@ def _field(number: int, content: bytes) -> bytes:
 
 
 def _with_llvm_options(options: Any, text: str) -> Any:
-    """This flag is a map, which jaxlib cannot set. Protobuf merges what is appended to a message."""
+    """jaxlib cannot set this flag, a map. But protobuf merges what is appended to a message."""
     # Reading them fills in XLA's defaults.
     assert options.executable_build_options.debug_options is not None
     pairs = (option.encode().partition(b"=") for option in text.split(","))

@@ -103,6 +103,18 @@ class SegmentCompiler:
     def _sizes(self, values: Values) -> Values:
         return {name: values[name] for name in self.segment.sizing}
 
+    def variant_for(self, values: Values, threads: int, settings: Settings) -> Variant:
+        """What `executable_for` would compile."""
+        while True:
+            variant = self._choose(values, threads, settings)
+            try:
+                self._builder.target.lower(self.segment, variant.sizing, settings)
+            except StaysExact as needed:
+                with self._ladder_lock:
+                    self.record.segment = self._ladder.segment = with_exact(self.segment, needed)
+            else:
+                return variant
+
     def _choose(self, values: Values, threads: int, settings: Settings) -> Variant:
         """What is queued counts as there, so that the choice does not depend on timing."""
         probe = warming.probe.get()

@@ -1,9 +1,7 @@
 """What another device would be given, worked out from CPU tensors."""
 
-import dataclasses
 import functools
 import inspect
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,21 +9,20 @@ import torch
 
 from dynaxla import targets
 from dynaxla.compat import dynamo
-from dynaxla.compiler.buckets import Ladder
 from dynaxla.compiler.records import ExecutableRecord, GraphRecord, Variant
 from dynaxla.diagnostics import explain
 from dynaxla.errors import CompilationError, OptionError, Unsupported
 from dynaxla.ir.plan import Segment
-from dynaxla.lowering.segment import StaysExact
 from dynaxla.options import PREVIEW, resolve
-from dynaxla.passes.padding import with_exact
 from dynaxla.runtime import aten
 from dynaxla.runtime.aten import Slots
-from dynaxla.runtime.remote import with_shardings
+from dynaxla.runtime.remote import note_inputs, with_shardings
 from dynaxla.runtime.segment import SegmentRunner
 from dynaxla.targets.base import Memory
 
 _TARGETS = ("cpu", "cuda", "tpu")
+_OF_A_REAL_RUN = ("    executable", "XLA never ran: no segment", "  recompiled")
+_PARTS = ("arguments", "results", "temporaries")
 _MIB = 1 << 20
 
 
@@ -33,35 +30,25 @@ class Previewer:
     """Takes a `SegmentRunner`'s place: it notes what would be compiled, and computes in ATen."""
 
     def __init__(self, runner: SegmentRunner) -> None:
-        self._record, self._options = runner.compiler.record, runner.compiler.options
-        self._target, self._settings = runner.target, runner.settings
-        segment = self._record.segment
-        self._steps = [aten.step_for(node, segment.symbols) for node in segment.nodes]
+        self._runner = runner
+        self._steps = [aten.step_for(node, runner.segment.symbols) for node in runner.segment.nodes]
 
     def __call__(self, slots: Slots) -> None:
         self._note_executable(slots)
         computed = list(slots)
         for step in self._steps:
             step(computed)
-        for var in self._record.segment.outputs:
+        for var in self._runner.segment.outputs:
             slots[var.index] = computed[var.index]
 
     def _note_executable(self, slots: Slots) -> None:
-        segment, target, start = self._record.segment, self._target, time.perf_counter()
-        traced = with_shardings(self._settings, segment, self._options, slots)
-        settings = target.settings(traced, target.unguarded())
-        values = {name: slots[segment.symbols[name].var.index] for name in segment.sizing}
-        sizing = target.fit(segment, Ladder(segment, self._options).choose(values, []), settings)
-        try:
-            target.lower(segment, sizing, settings)
-        except StaysExact as needed:
-            self._record.segment = with_exact(segment, needed)
-            self._note_executable(slots)
-            return
-        # An earlier preview's sizes are of no interest to this one.
-        self._record.executables.clear()
-        variant, seconds = Variant(sizing, 0, settings), time.perf_counter() - start
-        self._record.executables.append(ExecutableRecord(variant, seconds=seconds))
+        compiler, segment, target = self._runner.compiler, self._runner.segment, self._runner.target
+        traced = with_shardings(self._runner.settings, segment, compiler.options, slots)
+        note_inputs(traced, segment, compiler.options, slots)
+        values = {name: slots[info.var.index] for name, info in segment.symbols.items()}
+        variant = compiler.variant_for(values, 0, target.settings(traced, target.unguarded()))
+        if all(variant != earlier.variant for earlier in compiler.record.executables):
+            compiler.record.executables.append(ExecutableRecord(variant))
 
 
 class Preview(explain.Explanation):
@@ -86,23 +73,18 @@ class Preview(explain.Explanation):
 
     def _lines(self) -> Iterator[str]:
         yield f"preview for {self.target}"
-        # Nothing was compiled, so there is no origin to report.
         lines = super()._lines()
-        yield from (line for line in lines if not line.startswith("    executable"))
+        yield from (line for line in lines if not line.startswith(_OF_A_REAL_RUN))
         yield ""
         if self._why_no_memory:
             yield f"no memory figures: {self._why_no_memory}"
         for name, memory in self.memory.items():
-            parts = dataclasses.asdict(memory)
-            listed = (f"{parts[k] / _MIB:,.1f} of {k}" for k in parts if k not in _OF_THE_DEVICE)
+            listed = (f"{getattr(memory, part) / _MIB:,.1f} of {part}" for part in _PARTS)
             verdict = "fits" if memory.total <= memory.capacity else "does not fit"
             yield (
                 f"memory of {name}: {memory.total / _MIB:,.1f} MiB ({', '.join(listed)}); "
                 f"{verdict} in the {memory.capacity / _MIB:,.0f} MiB of an {memory.device}"
             )
-
-
-_OF_THE_DEVICE = ("device", "capacity")
 
 
 def _memory(segment: Segment, variant: Variant) -> Memory:
@@ -134,11 +116,15 @@ def preview(target: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     original, stated = dynamo.uncompiled(fn)
     # A preview lists each fallback, where the option would stop at the first.
     ours = {"device": device, "fallback": "allow", PREVIEW: True}
+    options = dict(stated.get("options", {}))
+    if not stated.get("dynamic") and "buckets" not in options:
+        # Dynamo remembers the sizes of earlier previews, which must not get this one padded.
+        options.setdefault("shapes", "exact")
     compiled = torch.compile(
         original,
         backend="dynaxla",
         dynamic=stated.get("dynamic"),
-        options={**stated.get("options", {}), **ours},
+        options=options | ours,
         **_isolation(),
     )
     return Preview(device, *explain.observe(compiled, args, kwargs))

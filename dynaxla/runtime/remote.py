@@ -49,6 +49,12 @@ def with_shardings(
     return sharding.ShardedSettings(**vars(settings), shardings=tuple(shardings))
 
 
+def note_inputs(settings: Settings, segment: Segment, options: Options, slots: Slots) -> None:
+    trail = trail_for(segment.target, options.shard)
+    for var, split in zip(segment.inputs, sharding.shardings_of(segment, settings), strict=True):
+        trail.note(slots[var.index], split)
+
+
 class RemoteRunner(SegmentRunner):
     target: Remote
 
@@ -61,12 +67,9 @@ class RemoteRunner(SegmentRunner):
 
     def __call__(self, slots: Slots) -> None:
         if self.target.mesh:
-            self.settings = with_shardings(
-                self.settings, self.segment, self.compiler.options, slots
-            )
-            shardings = sharding.shardings_of(self.segment, self.settings)
-            for var, split in zip(self.segment.inputs, shardings, strict=True):
-                self._trail.note(slots[var.index], split)
+            options = self.compiler.options
+            self.settings = with_shardings(self.settings, self.segment, options, slots)
+            note_inputs(self.settings, self.segment, options, slots)
         super().__call__(slots)
 
     def _call_of(self, executable: Executable, values: dict[str, int]) -> _Call:

@@ -45,6 +45,14 @@ def test_data_parallel_inference_needs_no_collective_at_any_size(collectives):
     assert dynaxla.stats().weight_uploads == len(list(model.parameters()))
 
 
+def test_torchs_own_layer_puts_the_batch_second_and_needs_none_either(collectives):
+    layer = nn.TransformerEncoderLayer(16, 2, 16, dropout=0.0, batch_first=True)
+    fast, x = on_xla(layer, mesh={"data": 4}, shard={"src": ("data",)}), torch.randn(4, 6, 16)
+    with torch.no_grad():
+        assert_same(fast(x), layer(x), **CLOSE)
+    assert collectives == [{}]
+
+
 def test_tensor_parallel_inference_has_two_all_reduces_a_block(collectives):
     model, ids = Transformer(), tokens(2, 6)
     with torch.no_grad():
@@ -94,7 +102,7 @@ def test_names_are_those_of_the_state_dict_and_of_forward():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"shard": {"*wieght": ("a",)}}, r"'\*wieght' matches no parameter.*input, weight"),
+        ({"shard": {"*kernel": ("a",)}}, r"'\*kernel' matches no parameter.*input, weight"),
         ({"shard": {"weight": (None, "a")}}, "axis 1 of .*weight over a.* 3 is not divisible by 2"),
         ({"shard": {"bias": ("a", None)}}, "2 axes, but .*bias has only 1"),
         ({"shard": {"bias": ("b",)}}, "'b', which is no axis of the mesh"),

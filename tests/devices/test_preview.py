@@ -80,6 +80,15 @@ def test_a_compiled_model_keeps_its_options():
     assert "16x4xf32" in dynaxla.preview("cuda", layer, torch.ones(5, 4)).stablehlo
 
 
+def test_each_preview_is_for_its_own_sizes():
+    def fn(x):
+        return x.sin()
+
+    for length in (3, 5):
+        report = dynaxla.preview("tpu", fn, torch.ones(length))
+        assert f"tensor<{length}xf32>" in report.stablehlo and "never ran" not in str(report)
+
+
 def test_memory_figures_or_how_to_get_them():
     report = dynaxla.preview("cuda", torch.mm, half(64, 32), half(32, 64))
     if cuda_plugin.installed():

@@ -16,6 +16,8 @@ from dynaxla.passes import pipeline
 from dynaxla.targets.cuda import h100
 
 _OPS_IN_A_MODULE = 40
+# torch rewrites these before any backend sees them.
+_DECOMPOSED = {"aten.true_divide.Scalar"}
 CUDA = targets.named("cuda")
 
 
@@ -100,9 +102,9 @@ def by_state(outcome):
         "compiled": outcome.compiled,
         "fell back": outcome.fallbacks,
     }
-    found = {state: [] for state in (*states, "without a sample")}
+    found = {state: [] for state in (*states, "never traced", "without a sample")}
     for group in names.values():
         hits = ((state, name) for state in states for name in group if name in states[state])
         state, name = next(hits, ("without a sample", group[0]))
-        found[state].append(name)
+        found["never traced" if name in _DECOMPOSED else state].append(name)
     return found

@@ -11,7 +11,7 @@ from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo
 from dynaxla.lowering import segment as lowering
 from dynaxla.settings import Settings
 from dynaxla.targets.base import Memory, Target, Unguarded
-from dynaxla.targets.pjrt import host_arrays, platforms, sharding
+from dynaxla.targets.pjrt import host_arrays, platforms, sharding, unflatten
 
 
 class Remote(Target):
@@ -24,7 +24,8 @@ class Remote(Target):
         self.compiler = compiler
         self.rules = compiler.rules
         self.cost_model = compiler.cost_model
-        self.hlo_passes = (*([sharding.leave_flags_apart] if mesh else []), *compiler.hlo_passes)
+        for_mesh = [sharding.leave_flags_apart, unflatten.keep_leading_axes] if mesh else []
+        self.hlo_passes = (*for_mesh, *compiler.hlo_passes)
         self.foreign_flags = compiler.foreign_flags
         self._first = int(index or 0)
 
