@@ -84,7 +84,7 @@ class Placement:
 
     def upload(self, array: np.ndarray) -> tuple[Any, int]:
         """A copy, complete when this returns, and the bytes that were moved."""
-        indices = self._sharding.devices_indices_map(array.shape)
+        indices: Any = self._sharding.devices_indices_map(array.shape)
         parts = [np.asarray(array[(*indices[d], ...)], order="C") for d in self._devices]
         # One by one, for jaxlib fails on a batch in which only some parts are equal.
         copies = list(map(_copy_to, self._devices, parts))
@@ -110,7 +110,7 @@ class Layout(NamedTuple):
     """How XLA has chosen to split a result."""
 
     shape: tuple[int, ...]
-    places: dict[int, tuple[slice, ...]]
+    places: dict[int, Any]
     """Where each distinct part belongs, by the position of a device that has it."""
     sharding: Sharding
 

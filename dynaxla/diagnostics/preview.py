@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from dynaxla import targets
 from dynaxla.compat import dynamo
+from dynaxla.compiler.build import ExecutableBuilder
 from dynaxla.compiler.records import ExecutableRecord, GraphRecord, Variant
 from dynaxla.diagnostics import explain
 from dynaxla.errors import CompilationError, OptionError, Unsupported
-from dynaxla.ir.plan import Segment
 from dynaxla.options import PREVIEW, resolve
 from dynaxla.runtime import aten
 from dynaxla.runtime.aten import Slots
@@ -63,7 +62,7 @@ class Preview(explain.Explanation):
         self._why_no_memory = ""
         for builder, variant in self._modules:
             try:
-                name, found = builder.segment.name, _memory(builder.segment, variant)
+                name, found = builder.segment.name, _memory(builder, variant)
             except Unsupported as reason:
                 self._why_no_memory = str(reason)
                 break
@@ -87,13 +86,12 @@ class Preview(explain.Explanation):
             )
 
 
-def _memory(segment: Segment, variant: Variant) -> Memory:
-    target = targets.named(segment.target)
-    text = target.lower(segment, variant.sizing, variant.settings).text
+def _memory(builder: ExecutableBuilder, variant: Variant) -> Memory:
+    text = builder.lower(variant).text
     try:
-        return target.memory_without_hardware(text, variant.settings)
+        return builder.target.memory_without_hardware(text, variant.settings)
     except RuntimeError as error:
-        raise CompilationError(f"XLA could not compile {segment.name}\n{error}") from error
+        raise CompilationError(f"XLA could not compile {builder.segment.name}\n{error}") from error
 
 
 @functools.cache
@@ -115,7 +113,7 @@ def preview(target: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         raise OptionError(f"preview's target must be one of {known}, not {target!r}")
     original, stated = dynamo.uncompiled(fn)
     # A preview lists each fallback, where the option would stop at the first.
-    ours = {"device": device, "fallback": "allow", PREVIEW: True}
+    ours = {"device": device, "fallback": "allow", "freeze": False, PREVIEW: True}
     options = dict(stated.get("options", {}))
     if not stated.get("dynamic") and "buckets" not in options:
         # Dynamo remembers the sizes of earlier previews, which must not get this one padded.

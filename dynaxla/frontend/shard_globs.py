@@ -40,7 +40,7 @@ def _first_match(name: str, options: Options) -> tuple[str, Sharding] | None:
 
 def sharding_for(var: Var, options: Options) -> Sharding | None:
     found = _first_match(var.name, options)
-    return found and found[1]  # type: ignore[return-value]
+    return found and found[1]
 
 
 def with_parameter_names(names: Sequence[str], variables: Mapping[str, Any]) -> list[str]:

@@ -1,7 +1,6 @@
 """What a target states about itself. The defaults are those of portable StableHLO."""
 
 import dataclasses
-import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -62,7 +61,7 @@ class Target:
         hlo.round_products,
         hlo.detach_overlapping_updates,
     )
-    foreign_flags: Mapping[str, Any] = types.MappingProxyType({})
+    foreign_flags: ClassVar[dict[str, Any]] = {}
     """For a module with code from elsewhere, which does not avoid XLA's traps as our rules do."""
     alignment: ClassVar[int] = 0
     """If not zero, XLA reads host memory in place where it starts at a multiple of this."""

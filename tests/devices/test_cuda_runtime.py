@@ -10,7 +10,6 @@ import dynaxla
 from dynaxla import targets
 from dynaxla.compat import cuda_plugin, xla
 from dynaxla.compat.tensors import to_dlpack
-from dynaxla.runtime import segment as runtime
 from dynaxla.runtime.host_replay import replay_on_host
 from dynaxla.settings import Settings
 from dynaxla.targets.cuda import client, streams
@@ -80,15 +79,15 @@ def test_a_bad_index_is_replayed_without_the_gpu():
 
 
 def test_out_of_memory_is_retried_while_torch_can_free_some(monkeypatch):
-    fast, launch, failures = on_xla(torch.sin), runtime.launch, [1]
+    fast, execute, failures = on_xla(torch.sin), xla.execute, [1]
 
     def failing(*args):
         if failures and failures.pop():
-            raise torch.OutOfMemoryError
-        return launch(*args)
+            raise RuntimeError("RESOURCE_EXHAUSTED")
+        return execute(*args)
 
     freed = iter([True, False])
-    monkeypatch.setattr(runtime, "launch", failing)
+    monkeypatch.setattr(xla, "execute", failing)
     monkeypatch.setattr(targets.named("cpu"), "make_room", lambda: next(freed))
     assert fast(torch.zeros(2)).eq(0).all() and dynaxla.stats().executions == 1
     failures.append(1)

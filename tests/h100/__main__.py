@@ -46,7 +46,11 @@ def _shorten(model):
     """Keep the first of each run of like layers."""
     for name, layers in list(model.named_modules()):
         is_run = isinstance(layers, torch.nn.ModuleList) or name.endswith(".layers")
-        if is_run and not name.endswith("stages") and "mobilenet" not in name:
+        if (
+            is_run
+            and not name.endswith(("stages", "downsampling_layer"))
+            and "mobilenet" not in name
+        ):
             del layers[1:]
 
 

@@ -10,7 +10,7 @@ import torch
 
 from dynaxla.compat import xla
 from dynaxla.compat.tensors import float32_precision
-from dynaxla.hlo import Block
+from dynaxla.hlo.graph import Block
 from dynaxla.ir.plan import Node
 from dynaxla.ir.sizes import Shape
 from dynaxla.lowering.all_rules import import_modules
@@ -53,7 +53,7 @@ class CPU(Target):
     name = rules = "cpu"
     # A modest processor with a few cores.
     cost_model = CostModel(flops=100e9, weight_bytes=10e9, activation_bytes=30e9)
-    hlo_passes: ClassVar[Sequence[Callable[[Block], None]]] = (
+    hlo_passes: Sequence[Callable[[Block], None]] = (
         *Target.hlo_passes,
         folding.keep_heavy_constants,
         fusion.store_shared_values,

@@ -26,7 +26,7 @@ class Remote(Target):
         self.cost_model = compiler.cost_model
         for_mesh = [sharding.leave_flags_apart, unflatten.keep_leading_axes] if mesh else []
         self.hlo_passes = (*for_mesh, *compiler.hlo_passes)
-        self.foreign_flags = compiler.foreign_flags
+        self.foreign_flags = compiler.foreign_flags  # type: ignore[misc]
         self._first = int(index or 0)
 
     def flags(self, settings: Settings) -> dict[str, Any]:
@@ -71,4 +71,6 @@ class Remote(Target):
     def to_buffer(self, tensor: torch.Tensor, xla_device: pjrt.Placement) -> xla.Buffer:
         return host_arrays.upload(tensor, xla_device)
 
-    to_tensor = staticmethod(host_arrays.download)
+    @staticmethod
+    def to_tensor(buffer: pjrt.Result) -> torch.Tensor:
+        return host_arrays.download(buffer)
