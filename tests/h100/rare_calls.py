@@ -7,6 +7,8 @@ import torch._inductor.inductor_prims
 import torch.ao.quantization.fx._decomposed
 from torch import randn
 
+from dynaxla.lowering.fused_ops import ops
+
 aten, prims, quantized = torch.ops.aten, torch.ops.prims, torch.ops.quantized_decomposed
 higher_order = torch.ops.higher_order
 INT8 = -128, 127, torch.int8
@@ -65,6 +67,27 @@ def scaled_mm_v2(a, b, scale):
     return aten._scaled_mm_v2(a, b, [scale], [0], [], [scale], [0], [], None, torch.bfloat16)
 
 
+def optimizers(x, step):
+    common = {"lr": 0.1, "weight_decay": 0.1, "maximize": False}
+    adam = common | {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "amsgrad": True}
+    sgd = common | {"momentum": 0.9, "dampening": 0.0, "nesterov": True, "is_first_step": False}
+    return [
+        aten._fused_adam(*[[x]] * 5, [step], **adam),
+        aten._fused_adamw(*[[x]] * 5, [step], **adam),
+        aten._fused_sgd(*[[x]] * 3, **sgd),
+        aten._fused_adagrad(*[[x]] * 3, [step], lr_decay=0.1, eps=1e-8, **common),
+    ]
+
+
+def cross_entropy(x, target):
+    loss, *saved = ops.cross_entropy(x, target, None, 1, -100)
+    return ops.cross_entropy_backward(loss, x, target, None, 1, -100, *saved)
+
+
+def linear_cross_entropy(x, target):
+    return ops.linear_cross_entropy(x, x, None, target, None, 1, -100, x.dtype, [True, True, False])
+
+
 def calls():
     """Each is a function, and its arguments."""
     x, c, image, volume = randn(4, 32), randn(3), randn(2, 3, 4, 4), randn(1, 2, 2, 2, 2)
@@ -103,6 +126,8 @@ def calls():
         (aten.searchsorted.Scalar, rows, 0.5),
         (aten.true_divide.Scalar, x, 3),
         (aten.view.dtype, x, torch.int32),
+        (optimizers, x, one),
+        *[(function, x, torch.arange(4)) for function in (cross_entropy, linear_cross_entropy)],
         (torch.unique, x),
         (torch.bincount, offsets),
         (prims.fma.default, x, x, x),
