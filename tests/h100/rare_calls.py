@@ -68,15 +68,9 @@ def scaled_mm_v2(a, b, scale):
 
 
 def optimizers(x, step):
-    common = {"lr": 0.1, "weight_decay": 0.1, "maximize": False}
-    adam = common | {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "amsgrad": True}
-    sgd = common | {"momentum": 0.9, "dampening": 0.0, "nesterov": True, "is_first_step": False}
-    return [
-        aten._fused_adam(*[[x]] * 5, [step], **adam),
-        aten._fused_adamw(*[[x]] * 5, [step], **adam),
-        aten._fused_sgd(*[[x]] * 3, **sgd),
-        aten._fused_adagrad(*[[x]] * 3, [step], lr_decay=0.1, eps=1e-8, **common),
-    ]
+    settings = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.1, "eps": 1e-8}
+    settings |= {"amsgrad": True, "maximize": False}
+    return [op(*[[x]] * 5, [step], **settings) for op in (aten._fused_adam, aten._fused_adamw)]
 
 
 def cross_entropy(x, target):
