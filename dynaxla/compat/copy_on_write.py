@@ -24,5 +24,5 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def use_counts(tensor: torch.Tensor) -> tuple[int, int]:
     """Of the storage and of the tensor, as far as an export to another library raises them."""
-    own = 1 if tensor.requires_grad else tensor._use_count()
+    own = 1 if tensor.requires_grad else tensor._use_count()  # type: ignore[attr-defined]
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata), own

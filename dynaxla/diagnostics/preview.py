@@ -113,7 +113,7 @@ def preview(target: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         raise OptionError(f"preview's target must be one of {known}, not {target!r}")
     original, stated = dynamo.uncompiled(fn)
     # A preview lists each fallback, where the option would stop at the first.
-    ours = {"device": device, "fallback": "allow", "freeze": False, PREVIEW: True}
+    ours: dict[str, Any] = {"device": device, "fallback": "allow", "freeze": False, PREVIEW: True}
     options = dict(stated.get("options", {}))
     if not stated.get("dynamic") and "buckets" not in options:
         # Dynamo remembers the sizes of earlier previews, which must not get this one padded.

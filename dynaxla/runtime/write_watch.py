@@ -50,7 +50,7 @@ def _layout(tensor: torch.Tensor) -> tuple[object, ...]:
 
 
 def _digest(tensor: torch.Tensor) -> bytes:
-    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    order = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
     dense = tensor.detach().permute(order).contiguous().cpu()
     memory = (ctypes.c_char * dense.nbytes).from_address(address_of(dense))
     return hashlib.sha256(memory).digest()
