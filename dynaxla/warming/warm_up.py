@@ -155,6 +155,9 @@ class _Campaign:
                 self.compile_by_calling()
             elif not self.compile_predicted() and known == len(self.graphs):
                 predicts, known = False, -1
+        # Among precompiled graphs it tries the oldest first, so the static ones stay in use.
+        for point in self._shown("checking", grid.to_trace(self.spans)):
+            self._call(point)
 
 
 def _warn(message: str) -> None:

@@ -10,6 +10,12 @@ from tests.helpers import IS_OLDEST_TORCH, assert_same, on_xla, value_and_grads
 pytestmark = pytest.mark.skipif(IS_OLDEST_TORCH, reason="precompile is experimental, and changes")
 
 
+@pytest.fixture(autouse=True)
+def globals_stay(monkeypatch):
+    """Within one process, an old graph's end would delete the global that a loaded one uses."""
+    monkeypatch.setattr(torch._dynamo.utils.CleanupHook, "__call__", lambda self, *args: None)
+
+
 def project(x, w):
     return (x @ w).sin().sum(0)
 
@@ -29,6 +35,25 @@ def test_a_precompiled_function_trains_without_tracing():
         assert counts(5) == (1, 2, 2)
         torch.compiler.save_cache_artifacts()
         assert counts(6, 7) == (0, 0, 4)
+
+
+def test_a_warm_up_covers_the_static_graph_that_precompile_puts_first():
+    def start():
+        torch._dynamo.reset()
+        fast = on_xla(project)
+        done = dynaxla.warmup(lambda n: fast(torch.ones(n, 3), weight), n=(2, 9))
+        return fast, done
+
+    weight = torch.ones(3, 2)
+    with torch._dynamo.config.patch(caching_precompile=True):
+        start()
+        torch.compiler.save_cache_artifacts()
+        fast, done = start()
+        dynaxla.reset_stats()
+        for n in range(2, 10):
+            fast(torch.ones(n, 3), weight)
+    stats = dynaxla.stats()
+    assert (done.graphs, stats.xla_compiles, stats.disk_hits, stats.executions) == (0, 0, 0, 8)
 
 
 def test_a_saved_function_loads_only_into_the_build_that_made_it(tmp_path, monkeypatch):
