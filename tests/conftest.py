@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -14,6 +15,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """All is imported by now, and the collector need not walk it again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
