@@ -155,7 +155,9 @@ class Ladder:
         for name, value in paddable.items():
 
             def seconds_with(size: int, name: str = name) -> float:
-                return self.seconds(wanted | {name: size})
+                # Equal sizes tend to change together, as the lengths of a cache's layers do.
+                alike = [other for other in paddable if values[other] == values[name]]
+                return self.seconds(wanted | dict.fromkeys(alike, size))
 
             stated = self._stated(name, value)
             rung = stated or self._rung(wanted[name], seconds_with)

@@ -4,6 +4,7 @@ Padding may hold anything, NaN included. It is replaced with `select` before it 
 result, and never multiplied away.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 
 from dynaxla.errors import NeedsExact
@@ -120,7 +121,23 @@ def mask(x: Value, along: Iterable[int], fill: Value | float) -> Value:
 
 def fit(x: Value, axis: int, dim: Dim) -> Value:
     """Cut or extend the buffer so that its prefix along `axis` is an axis `dim`."""
+    if _is_gathered_rows(x) and axis < x.ndim - 1 and axes.capacity(dim) > x.extent[axis]:
+        # Gather more rows: a loop that pads what it gathers does not vectorize.
+        rows, picks = x.op.operands[0].op.operands
+        picks = static.grow(static.reshape(picks, x.extent[:-1]), axis, axes.capacity(dim))
+        picks = static.reshape(picks, [math.prod(picks.extent)])
+        picks = emit("optimization_barrier", [picks], picks.shape, picks.dtype)
+        return static.reshape(
+            static.gather_axis(rows, 0, picks), static.replaced(x.shape, axis, dim)
+        )
     return static.slice_axis(static.grow(x, axis, axes.capacity(dim)), axis, 0, dim)
+
+
+def _is_gathered_rows(x: Value) -> bool:
+    """Whether `x` is rows of a matrix that `repack` has picked."""
+    if x.op.name != "reshape" or (gathered := x.op.operands[0]).op.name != "gather":
+        return False
+    return gathered.op.detail == 0 and gathered.ndim == 2 and gathered.extent[1] == x.extent[-1]
 
 
 def repack(x: Value, axis: int, dim: Dim) -> Value:

@@ -107,7 +107,7 @@ def gather_axis(x: Value, axis: int, positions: Value) -> Value:
         f"collapsed_slice_dims = [{axis}], start_index_map = [{axis}], index_vector_dim = 1>, "
         f"slice_sizes = {int_array(replaced(x.extent, axis, 1))}"
     )
-    return emit("gather", [x, positions], shape, x.dtype, attributes)
+    return emit("gather", [x, positions], shape, x.dtype, attributes, (), axis)
 
 
 def replaced(items: Sequence, position: int, item: object) -> list:

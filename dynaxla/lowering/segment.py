@@ -87,6 +87,9 @@ def lower(
             for position, node in enumerate(segment.nodes):
                 builder.location = f"{node.op.name}#{position}"
                 emitter.emit(node)
+                for var in (var for var in node.results if var in segment.flat):
+                    # Fused into its readers, each would gather from a gather, element by element.
+                    [emitter.values[var]] = hlo.barrier(emitter.values[var])
             builder.location = ""
             results = [emitter.stored(var, var in segment.flat) for var in segment.outputs]
         except NeedsExact as needed:

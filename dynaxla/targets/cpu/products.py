@@ -75,7 +75,9 @@ def row_sums(equation: Equation, dtype: DType, a: Value, b: Value) -> Value:
     small = _small_operand(equation, dtype, a)
     large = _grouped(b, equation.right, equation.batch, columns, equation.summed)
     terms = hlo.convert(hlo.unsqueeze(large, 2), dtype) * hlo.unsqueeze(small, 1)
-    [sums] = hlo.barrier(reduce_buffer.portable(terms, [3], "add"))
+    # An axis of length one can keep XLA from vectorizing this loop, or the next.
+    terms = static.reshape(terms, [*(n for n in terms.extent[:3] if n > 1), terms.extent[3]])
+    [sums] = hlo.barrier(reduce_buffer.portable(terms, [terms.ndim - 1], "add"))
     letters = equation.batch + columns + free_letters(equation, equation.left)
     return _ungrouped(sums, letters, equation, a, b)
 

@@ -15,9 +15,9 @@ from dynaxla.lowering.rules.attention import QUERIES, Attention, Step
 # 4 MiB of float32, which stays in the cache between a block's two products.
 _SCORES_PER_BLOCK = 2**20
 # With fewer rows, repacking the keys and values outweighs a product.
-_FEWEST_QUERIES = 128
-# Each stage is compiled apart. Four skip three eighths of the scores, of at most a half.
-_CAUSAL_STAGES = 4
+_FEWEST_QUERIES = 256
+# Each stage is compiled apart. Eight skip seven sixteenths of the scores, of at most a half.
+_CAUSAL_STAGES = 8
 
 
 @attention.as_factor.on("cpu")
@@ -81,7 +81,7 @@ def _stage(whole: Attention, step: Step, per_query: int, start: int, end: int) -
 
 def _stages(whole: Attention, step: Step, per_query: int) -> list[Value]:
     queries = whole.query.extent[QUERIES]
-    stages = min(queries // _FEWEST_QUERIES, _CAUSAL_STAGES) if whole.causal else 1
+    stages = min(2 * queries // _FEWEST_QUERIES, _CAUSAL_STAGES) if whole.causal else 1
     ends = [queries // stages * (stage + 1) for stage in range(stages - 1)] + [queries]
     parts = []
     for start, end in zip([0, *ends], ends, strict=False):
@@ -98,7 +98,7 @@ def in_blocks(whole: Attention, step: Step, per_query: int) -> Sequence[Value]:
     *outer, queries, _ = whole.query.extent
     scores = math.prod(outer) * min(queries, _FEWEST_QUERIES) * whole.key.extent[2]
     axes = [a for a in (0, 1) if isinstance(whole.query.shape[a], int) and outer[a] > 1]
-    if not axes or scores <= 2 * _SCORES_PER_BLOCK:
+    if not axes or scores <= 3 * _SCORES_PER_BLOCK // 2:
         return _stages(whole, step, per_query)
     axis = axes[0]
     most = max(outer[axis] * _SCORES_PER_BLOCK // scores, 1)
