@@ -11,11 +11,13 @@ def delegate(plan: Plan, options: Options) -> None:
     if options.fallback == "error" or plan.target:
         return
     samples = {name: info.sample for name, info in plan.symbols.items()}
+    # A write that is repeated on an input is there only for its checks.
+    checks = {var for node in plan.graph.nodes if node.mutates for var in node.after}
     for node in plan.graph.nodes:
-        if node.place is not Place.XLA or node.seed or not node.results:
+        if node.place is not Place.XLA or node.seed or not set(node.results) - checks:
             continue
         types = [v.type for v in (*node.reads(), *node.results) if isinstance(v.type, TensorType)]
         elements = max(sizes.substitute(sizes.numel(type_.shape), samples) for type_ in types)
-        if targets.for_node(plan, node).is_faster_in_aten(node, elements):
+        if targets.for_node(plan, node).is_faster_in_aten(node, elements, plan.graph.nodes):
             node.place, node.reason = Place.DELEGATED, "that is much faster at this size"
             node.exact = frozenset()

@@ -135,7 +135,7 @@ class Target:
         """Free the device's memory that is only cached or pooled. Return whether there was any."""
         return False
 
-    def is_faster_in_aten(self, node: Node, elements: int) -> bool:
+    def is_faster_in_aten(self, node: Node, elements: int, graph: Sequence[Node]) -> bool:
         """By far, although it has a rule. `elements` is the size of its largest tensor."""
         return False
 

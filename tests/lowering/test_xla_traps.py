@@ -146,3 +146,15 @@ def test_a_fill_value_that_overflows_raises_as_in_eager():
     fill = on_xla(lambda x: x.masked_fill(x > 0, -1e9), fallback="allow")
     with pytest.raises(RuntimeError, match="without overflow"):
         fill(torch.ones(3, dtype=torch.float16))
+
+
+def test_extremes_along_a_major_axis():
+    x = torch.randn(3, 83, 70)
+    x[1, 82, 5] = x[2, 0, 6] = torch.nan
+    check(
+        lambda x: (x.amax(1), x.min(1), x.argmax(1), x.long().amin((0, 1))),
+        x.nan_to_num(),
+        rtol=0,
+        atol=0,
+    )
+    check(lambda x: (x.amax(1), x.min(1)), x, rtol=0, atol=0)

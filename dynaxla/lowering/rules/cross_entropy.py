@@ -89,7 +89,7 @@ def linear_cross_entropy(
     def add_chunk(start: int | Value, length: int, totals: Sequence[Value]) -> list[Value]:
         picked, grad_x, grad_matrix, grad_bias = totals
         part, labels, own = (hlo.narrow(v, 0, start, length) for v in (x, target, shares))
-        logits = contract("nd,vd->nv", part, matrix)
+        logits = contract("rk,vk->rv", part, matrix)
         logits = logits if bias is None else logits + hlo.widen(bias)
         logits = hlo.convert(hlo.convert(logits, x.dtype), wide)
         peak, log_total = _normalizers(logits)
@@ -98,9 +98,9 @@ def linear_cross_entropy(
         # In float16 these would underflow, for no loss scale has been applied yet.
         factor = hlo.convert(grad, x.dtype) if x.dtype is hlo.bf16 else grad
         if wanted[0]:
-            grad_x = hlo.update_slice(grad_x, 0, start, contract("nv,vd->nd", factor, matrix))
+            grad_x = hlo.update_slice(grad_x, 0, start, contract("rv,vk->rk", factor, matrix))
         if wanted[1]:
-            grad_matrix = grad_matrix + contract("nd,nv->dv", part, factor)
+            grad_matrix = grad_matrix + contract("rk,rv->kv", part, factor)
         if wanted[2]:
             grad_bias = grad_bias + hlo.reduce_sum(grad, [0])
         return [picked, grad_x, grad_matrix, grad_bias]

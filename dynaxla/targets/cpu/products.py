@@ -11,6 +11,7 @@ from dynaxla import hlo
 from dynaxla.hlo import DType, Value, dots, static
 from dynaxla.hlo.dots import Equation
 from dynaxla.hlo.reductions import reduce_buffer
+from dynaxla.lowering.storing import stored
 
 # Rows that one loop reads side by side. More leave the prefetcher behind.
 _UNROLLED_ROWS = 8
@@ -58,15 +59,15 @@ def library_dot(equation: Equation, dtype: DType, factors: DType, a: Value, b: V
     if left.endswith("i"):
         # The library takes no transposed left operand.
         lhs, left = hlo.move_axis(lhs, -1, -2), left[:-2] + "ik"
-    lhs, rhs = (hlo.convert(hlo.barrier(x)[0], factors) for x in (lhs, rhs))
-    [product] = hlo.barrier(dots.dot_general(Equation(left, right, "bij"), lhs, rhs, dtype, True))
+    lhs, rhs = (hlo.convert(stored(x), factors) for x in (lhs, rhs))
+    product = stored(dots.dot_general(Equation(left, right, "bij"), lhs, rhs, dtype, True))
     return _ungrouped(product, equation.product, equation, a, b)
 
 
 def _small_operand(equation: Equation, dtype: DType, a: Value) -> Value:
     """[batch, rows, summed], computed once."""
     groups = equation.batch, free_letters(equation, equation.left), equation.summed
-    return hlo.barrier(_grouped(hlo.convert(a, dtype), equation.left, *groups))[0]
+    return stored(_grouped(hlo.convert(a, dtype), equation.left, *groups))
 
 
 def row_sums(equation: Equation, dtype: DType, a: Value, b: Value) -> Value:
@@ -106,7 +107,7 @@ def scaled_rows(equation: Equation, dtype: DType, a: Value, b: Value) -> Value:
             hlo.narrow(scales, 3, i, 1) * hlo.convert(hlo.narrow(block, 2, i, 1), dtype)
             for i in range(run)
         ]
-        [partial] = hlo.barrier(sum(terms[1:], terms[0]))
+        partial = stored(sum(terms[1:], terms[0]))
         parts.append(column_sums(static.reshape(partial, [batch, count, rows * width])))
     return _ungrouped(sum(parts[1:], parts[0]), equation.product, equation, a, b)
 

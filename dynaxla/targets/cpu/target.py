@@ -85,8 +85,8 @@ class CPU(Target):
     def key_parts(self, xla_device: xla.Device) -> dict[str, str]:
         return super().key_parts(xla_device) | {"cpu": host.identity()}
 
-    def is_faster_in_aten(self, node: Node, elements: int) -> bool:
-        return delegation.is_faster_in_aten(node, elements)
+    def is_faster_in_aten(self, node: Node, elements: int, graph: Sequence[Node]) -> bool:
+        return delegation.is_faster_in_aten(node, elements, graph)
 
     def kernel_order(self, shape: Shape) -> tuple[int, ...]:
         is_matrix = math.prod(map(int, shape[2:])) == 1

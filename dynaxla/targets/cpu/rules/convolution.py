@@ -15,6 +15,7 @@ from dynaxla.ir.sizes import Dim
 from dynaxla.lowering import convolving, tuning
 from dynaxla.lowering.context import settings
 from dynaxla.lowering.convolving import cropped, kernel_first
+from dynaxla.lowering.storing import stored
 from dynaxla.lowering.windows import Window, interleave
 from dynaxla.targets.cpu import host
 from dynaxla.targets.cpu.products import minor_letter
@@ -54,7 +55,7 @@ def _im2col(x: Value, window: Window, counts: Sequence[Dim], unit: int) -> list[
     if math.prod(window.kernel) == 1:
         [(_, only)] = window.taps(x.buffer, counts, 0)
         return [hlo.reshape(only, [rows, width])]
-    [padded] = hlo.barrier(window.padded(x.buffer, counts, 0))
+    padded = stored(window.padded(x.buffer, counts, 0))
     # Neighbours along the last axis lie together, and are copied as one run.
     joined = window.kernel[-1] if window.dilation[-1] == 1 else 1
     shape = [x.extent[0], *counts, *window.kernel[:-1], window.kernel[-1] // joined]
@@ -117,7 +118,7 @@ def _native(window: Window, groups: int, counts: Sequence[Dim], x: Value, weight
 def _shifted_slices(window: Window, counts: Sequence[Dim], x: Value, weight: Value) -> Value:
     channels = weight.extent[0]
     kernel = hlo.reshape(kernel_first(hlo.widen(weight)), [weight.numel // channels, channels])
-    [kernel] = hlo.barrier(kernel)
+    kernel = stored(kernel)
     taps = window.taps(hlo.widen(x), counts, 0, stored=True)
     terms = [tap * hlo.narrow(kernel, 0, row, 1) for row, (_, tap) in enumerate(taps)]
     return sum(terms[1:], terms[0])

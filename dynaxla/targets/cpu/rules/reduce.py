@@ -1,5 +1,6 @@
 """Reductions, in forms that XLA:CPU vectorizes and whose totals do not drift."""
 
+import functools
 import math
 from collections.abc import Sequence
 from itertools import groupby
@@ -8,12 +9,16 @@ from dynaxla.hlo import dtypes, shapes, static
 from dynaxla.hlo.elementwise import bitcast, elementwise, is_nan, where
 from dynaxla.hlo.graph import Value, emit
 from dynaxla.hlo.reductions import Combiner, reduce_buffer
+from dynaxla.lowering.storing import stored
 from dynaxla.targets.cpu.products import column_sums
 
 # The most terms in one running total, whose error grows with their number. Along the minor axis
 # each vector lane has a total of its own.
 _LONGEST_MINOR_RUN = 4096
 _LONGEST_MAJOR_RUN = 512
+
+# Each part repeats the code that computes the operand, which pays only for a large one.
+_PARTS, _WORTH_PARTS = 8, 2**14
 
 _reduce_at_once = reduce_buffer.portable
 
@@ -59,9 +64,27 @@ def _reduce_axis(x: Value, axis: int, combiner: Combiner) -> Value:
         if after >= 8:
             rows = static.reshape(x, [before, length, after])
             return static.reshape(column_sums(rows), [*x.extent[:axis], *x.extent[axis + 1 :]])
+    if combiner in ("maximum", "minimum") and _is_wide_and_tall(x, axis):
+        return _reduce_rows_in_parts(x, axis, combiner)
     if combiner in ("maximum", "minimum") and x.dtype is dtypes.f32 and length >= 16:
         return _extreme_by_bits(x, axis, combiner)
     return _reduce_at_once(x, [axis], combiner)
+
+
+def _is_wide_and_tall(x: Value, axis: int) -> bool:
+    columns = math.prod(x.extent[axis + 1 :])
+    return columns >= 8 and x.extent[axis] >= _PARTS and math.prod(x.extent) >= _WORTH_PARTS
+
+
+def _reduce_rows_in_parts(x: Value, axis: int, combiner: Combiner) -> Value:
+    """XLA reduces a major axis column by column. Whole rows, combined elementwise, vectorize."""
+    rows, rest = divmod(x.extent[axis], _PARTS)
+    starts = [part * rows for part in range(_PARTS)]
+    # An extreme may see a row twice.
+    starts += [x.extent[axis] - rows - skipped for skipped in range(0, rest, rows)]
+    parts = [static.slice_axis(x, axis, start, rows) for start in starts]
+    combined = functools.reduce(functools.partial(elementwise, combiner), parts)
+    return _reduce_axis(stored(combined), axis, combiner)
 
 
 def _extreme_by_bits(x: Value, axis: int, combiner: Combiner) -> Value:
