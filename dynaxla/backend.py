@@ -90,6 +90,7 @@ def dynaxla(
 
 def _reset() -> None:
     background.forget()
+    dynamo.fix_search_order(False)
     recompiles.forget_warnings()
 
 

@@ -321,3 +321,16 @@ def _compiled_with(context: Any) -> dict[str, Any]:
 def enters_dynamo(function: object) -> bool:
     """As `is_compiled`, but not for the many wrappers that only turn Dynamo off."""
     return is_compiled(function) and not getattr(function, "_torchdynamo_disable", False)
+
+
+_order_is_fixed = False
+
+
+@_or_else(lambda: None)
+def fix_search_order(fixed: bool = True) -> None:
+    """Dynamo moves a graph that it finds to the front of a list, where a thread that is searching
+    the list just then overlooks it, and traces it again."""
+    global _order_is_fixed
+    if fixed != _order_is_fixed:
+        torch._C._dynamo.eval_frame._set_lru_cache(not fixed)  # type: ignore[attr-defined]
+        _order_is_fixed = fixed

@@ -75,10 +75,7 @@ def for_graph(graph: GraphRecord) -> str:
     if graph.is_warm_up:
         return ""
     if graph.is_duplicate:
-        return (
-            f"{AHEAD} before the threads start, and then stop Dynamo from reordering its graphs "
-            "while another thread searches them: torch._C._dynamo.eval_frame._set_lru_cache(False)"
-        )
+        return f"{AHEAD} before the threads start"
     if found := _LAYER_NUMBER.match(graph.trigger):
         return f"each layer has its own {found[0]}: compile the whole model, not each layer"
     if graph.trigger and graph.made_by:

@@ -29,7 +29,9 @@ def _unrepeated(var: Var, analysis: Analysis) -> Var | None:
     batch, heads, _, length, width = grouped
     is_repeat = sizes.same_shape(copied, [batch, heads, copied[2], length, width])
     is_merged = sizes.same_shape(var.tensor.shape, [batch, heads * copied[2], length, width])
-    return match["grouped"] if is_repeat and is_merged else None
+    # ATen's kernel, which may stand in, reads each row as one stretch of memory.
+    has_rows = sizes.same((match["grouped"].tensor.strides or [0])[-1], 1)
+    return match["grouped"] if is_repeat and is_merged and has_rows else None
 
 
 def unrepeat(plan: Plan, options: Options) -> None:

@@ -28,7 +28,7 @@ class FrozenValues:
         kept = self._kept.get(id(weights[0]))
         if kept and all(w.unchanged(x) for w, x in zip(kept.watches, weights, strict=True)):
             return kept.results
-        if not all(map(has_memory, weights)):
+        if write_watch.may_be_resized() or not all(map(has_memory, weights)):
             return body(*weights)
         with self._lock:
             return self._compute(body, weights).results

@@ -1,7 +1,6 @@
 """Keep weights on a device from call to call, and upload one again when it has changed."""
 
 import dataclasses
-import sys
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
@@ -64,11 +63,6 @@ def find(tensor: torch.Tensor, upload: Upload) -> xla.Buffer | None:
     return copy.buffer if copy and copy.is_of(tensor) else None
 
 
-def _may_be_resized() -> bool:
-    """FSDP frees and refills its weights' storages, which torch cannot do to a guarded one."""
-    return "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
-
-
 class ResidentWeights:
     """A copy lasts while both the weight's storage and a graph that uses it do."""
 
@@ -91,7 +85,7 @@ class ResidentWeights:
         buffers: list[xla.Buffer] = [None] * len(tensors)
         stale = {}
         for position, (tensor, upload) in enumerate(zip(tensors, uploads, strict=True)):
-            if not has_memory(tensor) or _may_be_resized():
+            if not has_memory(tensor) or write_watch.may_be_resized():
                 buffers[position] = upload.to_xla(tensor)
             elif (copy := (place := self._place(tensor, upload)).copy) and copy.is_of(tensor):
                 buffers[position] = copy.buffer

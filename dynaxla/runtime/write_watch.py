@@ -18,6 +18,7 @@ something tripped the barrier before the resize.
 import ctypes
 import dataclasses
 import hashlib
+import sys
 import threading
 import weakref
 from collections.abc import Sequence
@@ -113,6 +114,11 @@ class Watch:
         if self._barrier is not None:
             self._follow(tensor, Holders())
         return True
+
+
+def may_be_resized() -> bool:
+    """FSDP frees and refills its weights' storages, which torch cannot do to a guarded one."""
+    return "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
 
 
 def watch(tensors: Sequence[torch.Tensor], exact: bool = False) -> list[Watch]:

@@ -192,6 +192,7 @@ def warmup(call: Callable[..., Any], /, **ranges: tuple[int, int]) -> WarmUp:
         campaign = _Campaign(call, spans, bar)
         campaign.run()
         background.wait()
+    dynamo.fix_search_order()
     after = events.stats()
     graphs, compiles, hits = (after[n] - before[n] for n in ("graphs", "xla_compiles", "disk_hits"))
     if compiles + hits > executable_limit():

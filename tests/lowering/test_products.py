@@ -44,6 +44,17 @@ def test_a_maximum_after_a_product_keeps_nan():
     check(lambda x: ((x.relu() @ x.T).relu(), (x @ x.T).amax(1)), x, rtol=1e-4, atol=1e-4)
 
 
+def test_a_maximum_around_a_convolution_of_changing_size_keeps_nan():
+    def layer(x, kernel):
+        return F.conv2d(x.relu(), kernel).relu()
+
+    fast, kernel = on_xla(layer, dynamic=True), torch.randn(32, 32, 1, 1)
+    for width in (30, 31):
+        x = torch.randn(1, 32, 20, width)
+        x[0, 3, 3, 3] = torch.nan
+        assert_close(fast(x, kernel), layer(x, kernel), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
 def test_many_tiny_matrices():
     check(torch.bmm, torch.randn(300, 4, 5), torch.randn(300, 5, 3), grad=True)
 

@@ -1,6 +1,7 @@
 """dynaxla.warmup."""
 
 import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -100,3 +101,19 @@ def test_bad_input():
         dynaxla.warmup(lambda n: 1 / n, n=(0, 0))
     with pytest.warns(dynaxla.DynaxlaWarning, match="no graph reached dynaxla"):
         dynaxla.warmup(lambda n: torch.ones(n), n=(1, 9))
+
+
+def test_threads_that_call_at_once_find_every_graph():
+    fast = torch.compile(lambda x: x.softmax(1) + 1, backend="dynaxla")
+    dynaxla.warmup(lambda rows, n: fast(torch.ones(rows, n)), rows=(1, 3), n=(1, 3))
+    dynaxla.reset_stats()
+    inputs = [torch.ones(rows, n) for rows in (1, 2, 3) for n in (1, 2, 3)]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(fast, inputs * 400))
+    finally:
+        sys.setswitchinterval(interval)
+    stats = dynaxla.stats()
+    assert (stats.graphs, stats.xla_compiles, stats.executions) == (0, 0, 3600)

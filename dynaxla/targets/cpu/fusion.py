@@ -1,4 +1,4 @@
-"""Stop XLA:CPU from recomputing a value in every loop that reads it.
+"""Limit what XLA:CPU fuses: above all, stop it recomputing a value in every loop that reads it.
 
 XLA copies cheap ops into each of their consumers. A residual stream is cheap at every step, so
 each layer would add up the outputs of all layers before it, three times over. A barrier after
@@ -10,7 +10,7 @@ import math
 from dynaxla.hlo.control import barrier
 from dynaxla.hlo.graph import Block, Instruction, Value
 from dynaxla.hlo.printer import live_ops
-from dynaxla.hlo.rewriting import MOVES, UNFUSED, wrap_results
+from dynaxla.hlo.rewriting import MOVES, UNFUSED, live_blocks, replace_operands, wrap_results
 
 _MOVES = (*MOVES, "iota", "constant")
 _OWN_LOOP = (*UNFUSED, "reduce", "reduce_window", "scatter")
@@ -56,3 +56,11 @@ def store_shared_values(block: Block) -> None:
             if operand.op in loops:
                 loops[operand.op].update({op} if starts_loop else loops[op])
     wrap_results(block, stored, lambda x: barrier(x)[0])
+
+
+def isolate_convolutions(main: Block) -> None:
+    """XLA may turn one into a dot, with which the library would take a maximum and drop NaN."""
+    for block, ops in live_blocks(main):
+        chosen = {op for op in ops if op.name == "convolution"}
+        replace_operands(block, chosen, lambda op: [barrier(x)[0] for x in op.operands])
+        wrap_results(block, chosen, lambda x: barrier(x)[0])

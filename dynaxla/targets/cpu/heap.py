@@ -65,6 +65,7 @@ class _Pool:
     def __init__(self, libc: ctypes.CDLL) -> None:
         self.libc = libc
         self.lock = threading.Lock()
+        self.is_watched = False
         self.pin = 0
         """The live block above the pool."""
         self.size = self.trimmed = self.largest_call = self.in_use_before = 0
@@ -141,7 +142,8 @@ class _Pool:
             libc.free(piece)
 
     def _pin(self, block: int, start: int, pieces: list[int]) -> None:
-        if not self.pin:
+        if not self.is_watched:
+            self.is_watched = True
             threading.Thread(
                 target=self._shrink_when_idle, name="dynaxla-pool", daemon=True
             ).start()
@@ -154,8 +156,13 @@ class _Pool:
         for page in {piece - piece % _HUGE_PAGE for piece in pieces if piece > start + _HUGE_PAGE}:
             self.libc.madvise(page, _HUGE_PAGE, _MADV_COLLAPSE)
 
+    def _stays_watched(self) -> bool:
+        with self.lock:
+            self.is_watched = bool(self.pin)
+            return self.is_watched
+
     def _shrink_when_idle(self) -> None:
-        while self.pin:
+        while self._stays_watched():
             time.sleep(_IDLE_SECONDS / 2)
             # A process that computes is not idle, however long its calls or its other work take.
             used, self.cpu_seconds = time.process_time() - self.cpu_seconds, time.process_time()

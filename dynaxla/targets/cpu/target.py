@@ -59,6 +59,7 @@ class CPU(Target):
         fusion.store_shared_values,
         narrow.move_as_integers,
         scheduling.finish_leaves_early,
+        fusion.isolate_convolutions,
     )
     # JAX leaves it to XLA to split a long sum, and writes a maximum that must keep its NaN.
     foreign_flags: ClassVar[dict[str, Any]] = {
