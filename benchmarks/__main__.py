@@ -68,7 +68,7 @@ def main(
     """Measure the rows or groups called NAMES; without any, all but those on request."""
     if list_rows:
         for name, row in WORKLOADS.items():
-            click.echo(f"{row.group:13}{name:19}{row.title}{' (on request)' * row.on_request}")
+            click.echo(f"{row.group:13}{name:22}{row.title}{' (on request)' * row.on_request}")
         click.echo(f"{' and '.join(ops.GROUPS)}: single ops against eager (on request)")
         return
     row_names = [name for name in names if name not in ops.GROUPS]

@@ -53,12 +53,13 @@ class _Write(NamedTuple):
     node: Node
 
 
-def write_through(target: torch.Tensor, *writes: Any) -> None:
+def write_through(target: torch.Tensor, *writes: Any) -> torch.Tensor:
     """Each write is a list of ``(op, args, names, values)``: views, and then an in-place op."""
     for calls in writes:
         x = target
         for op, args, names, values in calls:
             x = op(x, *args, **dict(zip(names, values, strict=True)))
+    return target
 
 
 def _same_elements(a: TensorType, b: TensorType) -> bool:
@@ -167,7 +168,7 @@ def narrow_write_backs(plan: Plan, options: Options) -> None:
             found = _Tracer(rewriter, target).trace(source)
             if not found or not 0 < len(found.writes) <= _MOST_WRITES:
                 continue
-            returned = analysis.outputs & {source, *node.results}
+            returned = source in analysis.outputs
             is_whole = not found.path or _same_elements(found.view, target.tensor)
             if returned or not is_whole or not _is_small(found.writes, target, samples):
                 continue
@@ -187,4 +188,4 @@ def narrow_write_backs(plan: Plan, options: Options) -> None:
             arguments = map_leaves(fresh, [_as_arguments(write) for write in found.writes])
             checked = [var for write in found.writes for var in write.node.results]
             op = operator_of(write_through)
-            rewriter.update(node, op=op, args=[target, *arguments], results=(), after=checked)
+            rewriter.update(node, op=op, args=[target, *arguments], after=checked)

@@ -30,5 +30,6 @@ def test_never_under_fallback_error_or_in_a_bundle():
 
 def test_a_small_scatter_into_a_large_input_stays_a_small_write():
     x, index = torch.zeros(512, 512), torch.tensor([[3]])
-    torch.compile(lambda x: x.scatter_add_(0, index, torch.ones(1, 1)), backend="dynaxla")(x)
+    fast = torch.compile(lambda x: x.scatter_add_(0, index, torch.ones(1, 1)), backend="dynaxla")
+    assert fast(x) is x
     assert x.sum() == x[3, 0] == 1 and not dynaxla.stats().delegated_ops

@@ -56,10 +56,17 @@ def test_threads_share_one_compiled_function():
 
 
 def test_running_out_of_memory_raises_and_the_process_goes_on():
-    compiled = on_xla(lambda x, n: x[0] + torch.arange(n), dynamic=True, shapes="exact")
-    with pytest.raises(torch.OutOfMemoryError, match="XLA ran out of memory"):
-        compiled(torch.ones(2), 1 << 48)
-    assert compiled(torch.ones(2), 3).tolist() == [1, 2, 3]
+    # A failed malloc moves the thread to another of glibc's heaps, which has no pool.
+    run_script("""
+import pytest, torch
+options = {"shapes": "exact", "fallback": "error"}
+compiled = torch.compile(
+    lambda x, n: x[0] + torch.arange(n), backend="dynaxla", dynamic=True, options=options
+)
+with pytest.raises(torch.OutOfMemoryError, match="XLA ran out of memory"):
+    compiled(torch.ones(2), 1 << 48)
+assert compiled(torch.ones(2), 3).tolist() == [1, 2, 3]
+""")
 
 
 @on_linux
