@@ -1,8 +1,7 @@
 """Give ATen the large ops that it runs much faster than XLA, where that is allowed."""
 
 from dynaxla import targets
-from dynaxla.ir import sizes
-from dynaxla.ir.plan import Place, Plan, TensorType
+from dynaxla.ir.plan import Place, Plan
 from dynaxla.options import Options
 
 
@@ -10,14 +9,11 @@ def delegate(plan: Plan, options: Options) -> None:
     # Another target's executables do not share memory with ATen.
     if options.fallback == "error" or plan.target:
         return
-    samples = {name: info.sample for name, info in plan.symbols.items()}
     # A write that is repeated on an input is there only for its checks.
     checks = {var for node in plan.graph.nodes if node.mutates for var in node.after}
     for node in plan.graph.nodes:
         if node.place is not Place.XLA or node.seed or not set(node.results) - checks:
             continue
-        types = [v.type for v in (*node.reads(), *node.results) if isinstance(v.type, TensorType)]
-        elements = max(sizes.substitute(sizes.numel(type_.shape), samples) for type_ in types)
-        if targets.for_node(plan, node).is_faster_in_aten(node, elements, plan.graph.nodes):
+        if targets.for_node(plan, node).is_faster_in_aten(node, plan):
             node.place, node.reason = Place.DELEGATED, "that is much faster at this size"
             node.exact = frozenset()

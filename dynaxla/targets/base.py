@@ -11,7 +11,7 @@ from dynaxla.compat import serialized, xla
 from dynaxla.compat.pjrt import Axes
 from dynaxla.compat.tensors import fills_uninitialized, from_dlpack, to_dlpack
 from dynaxla.errors import Unsupported, require
-from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo, TensorType
+from dynaxla.ir.plan import Node, Plan, Segment, Sizing, SymbolInfo, TensorType
 from dynaxla.ir.sizes import Shape
 from dynaxla.lowering import segment as lowering
 from dynaxla.lowering.promotion import HLO_TYPES
@@ -135,8 +135,8 @@ class Target:
         """Free the device's memory that is only cached or pooled. Return whether there was any."""
         return False
 
-    def is_faster_in_aten(self, node: Node, elements: int, graph: Sequence[Node]) -> bool:
-        """By far, although it has a rule. `elements` is the size of its largest tensor."""
+    def is_faster_in_aten(self, node: Node, plan: Plan) -> bool:
+        """By far, although it has a rule, at the sizes that were traced."""
         return False
 
     def kernel_order(self, shape: Shape) -> tuple[int, ...]:

@@ -1,40 +1,49 @@
 """Large ops on which XLA:CPU stays far behind ATen, whatever form we give them.
 
 Leaving a segment loses fusion, and costs about a pass over the op's operands. So an op is listed
-only where `make bench ARGS="ops op-db"` finds it over twice as slow.
+only where `make bench ARGS="ops op-db kernels"` finds it about twice as slow, or worse.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from dynaxla.ir import sizes
-from dynaxla.ir.plan import Node
+from dynaxla.ir.plan import Node, Plan, TensorType
 
-Condition = Callable[[dict[str, Any], Sequence[Node]], bool]
-"""On the op's arguments by name, and the nodes of its graph."""
+Condition = Callable[[dict[str, Any], Plan], bool]
+"""On the op's arguments by name, and its plan."""
 
 # Below this many elements, the op takes less than the call of another segment.
 _LARGE = 2**18
+_LONG_ATTENTION = 1024
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _CONVOLUTIONS = ("aten.convolution", "aten.convolution_backward")
 _SLOW: dict[str, Condition] = {}
 
 
-def _delegate(names: str, when: Condition = lambda arguments, graph: True) -> None:
+def _delegate(names: str, when: Condition = lambda arguments, plan: True) -> None:
     _SLOW.update({f"aten.{name}": when for name in names.split()})
 
 
-def is_faster_in_aten(node: Node, elements: int, graph: Sequence[Node]) -> bool:
-    condition = _SLOW.get(node.op.packet) if elements >= _LARGE else None
-    return condition is not None and condition(node.op.bind(node.args, node.kwargs), graph)
+def _as_traced(size: sizes.Dim, plan: Plan) -> int:
+    return sizes.substitute(size, {name: info.sample for name, info in plan.symbols.items()})
 
 
-def _count_convolutions(graph: Sequence[Node]) -> int:
-    return sum(node.op.packet in _CONVOLUTIONS for node in graph)
+def is_faster_in_aten(node: Node, plan: Plan) -> bool:
+    if not (condition := _SLOW.get(node.op.packet)):
+        return False
+    types = [v.type for v in (*node.reads(), *node.results) if isinstance(v.type, TensorType)]
+    is_large = any(_as_traced(sizes.numel(type_.shape), plan) >= _LARGE for type_ in types)
+    return is_large and condition(node.op.bind(node.args, node.kwargs), plan)
 
 
-def _is_slow_convolution(arguments: dict[str, Any], graph: Sequence[Node]) -> bool:
+def _count_convolutions(plan: Plan) -> int:
+    return sum(node.op.packet in _CONVOLUTIONS for node in plan.graph.nodes)
+
+
+def _is_slow_convolution(arguments: dict[str, Any], plan: Plan) -> bool:
     kernel = arguments["weight"].tensor
     if kernel.dtype not in (torch.float32, torch.float64):
         # Without instructions for them, ATen's narrow convolutions are the slower ones.
@@ -45,15 +54,23 @@ def _is_slow_convolution(arguments: dict[str, Any], graph: Sequence[Node]) -> bo
     is_grouped = not isinstance(arguments["groups"], int) or arguments["groups"] > 1
     is_depthwise_forward = sizes.same(kernel.shape[1], 1) and "grad_output" not in arguments
     is_slow = kernel.dtype is torch.float64 or (is_grouped and not is_depthwise_forward)
-    return is_slow and _count_convolutions(graph) == 1
+    return is_slow and _count_convolutions(plan) == 1
 
 
-def _is_on_last_axis(arguments: dict[str, Any], graph: Sequence[Node]) -> bool:
+def _is_on_last_axis(arguments: dict[str, Any], plan: Plan) -> bool:
     return arguments["dim"] in (-1, len(arguments["self"].tensor.shape) - 1)
 
 
+def _is_long_attention(arguments: dict[str, Any], plan: Plan) -> bool:
+    """ATen's kernel keeps a tile of scores in each core's cache; XLA's steps share every block."""
+    query, key = arguments["query"].tensor, arguments["key"].tensor
+    is_long = all(_as_traced(x.shape[2], plan) >= _LONG_ATTENTION for x in (query, key))
+    return is_long and query.dtype is torch.float32
+
+
+_delegate(f"{_ATTENTION} {_ATTENTION}_backward", _is_long_attention)
 _delegate("convolution convolution_backward", _is_slow_convolution)
-_delegate("reflection_pad2d replication_pad2d", lambda _, graph: not _count_convolutions(graph))
+_delegate("reflection_pad2d replication_pad2d", lambda _, plan: not _count_convolutions(plan))
 # XLA runs these on one thread, element by element.
 _delegate("cumsum cumprod", _is_on_last_axis)
 _delegate("cummax cummin scatter_add topk _embedding_bag _embedding_bag_forward_only")

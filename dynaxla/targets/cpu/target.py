@@ -11,7 +11,7 @@ import torch
 from dynaxla.compat import xla
 from dynaxla.compat.tensors import float32_precision
 from dynaxla.hlo.graph import Block
-from dynaxla.ir.plan import Node
+from dynaxla.ir.plan import Node, Plan
 from dynaxla.ir.sizes import Shape
 from dynaxla.lowering.all_rules import import_modules
 from dynaxla.settings import Settings
@@ -86,8 +86,8 @@ class CPU(Target):
     def key_parts(self, xla_device: xla.Device) -> dict[str, str]:
         return super().key_parts(xla_device) | {"cpu": host.identity()}
 
-    def is_faster_in_aten(self, node: Node, elements: int, graph: Sequence[Node]) -> bool:
-        return delegation.is_faster_in_aten(node, elements, graph)
+    def is_faster_in_aten(self, node: Node, plan: Plan) -> bool:
+        return delegation.is_faster_in_aten(node, plan)
 
     def kernel_order(self, shape: Shape) -> tuple[int, ...]:
         is_matrix = math.prod(map(int, shape[2:])) == 1
