@@ -61,7 +61,10 @@ def check(fn, *args, grad=False, options=None, **tolerance):
     assert dynaxla.stats().executions > before
 
 
+def latest_executable():
+    return max(executables._live, key=lambda executable: executable.last_used).loaded
+
+
 def temporary_bytes():
     """What XLA sets aside for the temporaries of the executable that ran last."""
-    latest = max(executables._live, key=lambda executable: executable.last_used)
-    return latest.loaded.get_compiled_memory_stats().temp_size_in_bytes
+    return latest_executable().get_compiled_memory_stats().temp_size_in_bytes

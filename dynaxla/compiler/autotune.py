@@ -96,4 +96,6 @@ class Autotuner:
             for hlo_pass in self.target.hlo_passes:
                 hlo_pass(builder.main)
             text = hlo.module_text(builder.main, "candidate")
-        return xla.compile_module(self.xla_device, text, self.flags).execute
+        return xla.compile_module(
+            self.xla_device, text, self.target.flags_for(text, self.flags)
+        ).execute

@@ -117,9 +117,9 @@ class ExecutableBuilder:
     def _compile(
         self, module: Module, variant: Variant, device: xla.Device
     ) -> xla.LoadedExecutable:
-        segment = self.segment
+        segment, flags = self.segment, self.target.flags_for(module.text, self._flags(variant))
         try:
-            loaded = xla.compile_module(device, module.text, self._flags(variant))
+            loaded = xla.compile_module(device, module.text, flags)
         except Exception as error:
             if refused := [name for name, _ in self.options.xla_flags if name in str(error)]:
                 raise OptionError(f"XLA refuses {refused[0]} in 'xla_flags': {error}") from None

@@ -70,6 +70,10 @@ class Target:
         # Otherwise XLA skips the rounding to bfloat16 between ops.
         return {"xla_allow_excess_precision": False}
 
+    def flags_for(self, text: str, flags: dict[str, Any]) -> dict[str, Any]:
+        """`flags`, adapted to what this module holds."""
+        return flags
+
     def precisions(self) -> tuple[str, str]:
         """What torch now allows float32 matmuls and convolutions on this kind of device."""
         return "ieee", "ieee"

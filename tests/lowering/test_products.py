@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import dynaxla
 from dynaxla.targets.cpu import host
-from tests.helpers import check, on_xla, temporary_bytes
+from tests.helpers import check, latest_executable, on_xla, temporary_bytes
 
 ROWS = (1, 3, 7, 40)
 
@@ -55,12 +55,37 @@ def test_a_maximum_around_a_convolution_of_changing_size_keeps_nan():
         assert_close(fast(x, kernel), layer(x, kernel), rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
+@pytest.mark.parametrize("channels, length, kernel", [(1, 4, 1), (1, 4, 4), (3, 1, 1), (4, 5, 1)])
+def test_convolutions_with_axes_of_length_one(channels, length, kernel):
+    for batch, filters in ((1, 1), (1, 4), (2, 1)):
+        torch._dynamo.reset()
+        x, weight = torch.randn(batch, channels, length), torch.randn(filters, channels, kernel)
+        check(F.conv1d, x, weight, grad=True)
+
+
 def test_many_tiny_matrices():
     check(torch.bmm, torch.randn(300, 4, 5), torch.randn(300, 5, 3), grad=True)
 
 
+@pytest.mark.parametrize("dtype, name", [(torch.int8, "s8"), (torch.bfloat16, "bf16")])
+def test_the_library_gets_narrow_factors_also_from_the_disk_cache(dtype, name, monkeypatch):
+    monkeypatch.setattr(host, "has_bfloat16_products", lambda: True)
+    a, b = (torch.randint(-1, 2, shape).to(dtype) for shape in [(64, 128), (128, 256)])
+    for disk_hits in (0, 1):
+        torch._dynamo.reset()
+        fast = on_xla(lambda a, b: torch._int_mm(a, b) if dtype is torch.int8 else a @ b)
+        assert torch.equal(fast(a, b).float(), a.float() @ b.float())
+        assert dynaxla.stats().disk_hits == disk_hits
+        text = latest_executable().hlo_modules()[0].to_string()
+        operand = re.search(r" dot\(%(\S+),", text)[1]
+        assert f"%{operand} = {name}[" in text and "ynn_fusion" in text
+
+
+@pytest.mark.parametrize("has_instructions", [False, True])
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.int8])
-def test_a_narrow_weight_is_not_widened_in_memory(stored):
+def test_a_narrow_weight_is_not_widened_in_memory(stored, has_instructions, monkeypatch):
+    monkeypatch.setattr(host, "has_bfloat16_products", lambda: has_instructions)
+
     def layers(xs, weights):
         *usual, transposed = (weight.to(torch.bfloat16) for weight in weights)
         return [F.linear(*pair) for pair in zip(xs, usual, strict=True)], xs[0] @ transposed.view(
@@ -75,7 +100,7 @@ def test_a_narrow_weight_is_not_widened_in_memory(stored):
 @pytest.mark.parametrize("has_instructions", [False, True])
 def test_medium_precision_asks_for_bfloat16_where_that_is_fast(has_instructions, monkeypatch):
     monkeypatch.setattr(host, "has_bfloat16_products", lambda: has_instructions)
-    x, fast = torch.randn(32, 32), on_xla(lambda x: x @ x)
+    x, fast = torch.randn(160, 160) / 2, on_xla(lambda x: x @ x)
     exact = fast(x)
     torch.set_float32_matmul_precision("medium")
     try:

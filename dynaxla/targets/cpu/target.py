@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -21,10 +22,11 @@ from dynaxla.targets.cpu import delegation, folding, fusion, heap, host, narrow,
 
 import_modules(rules)
 
+_LIBRARY_FUSION = "xla_cpu_experimental_ynn_fusion_type"
 _FLAGS: dict[str, Any] = {
     # YNNPACK's fused reductions drop NaN, and Eigen's convolutions are the faster ones. What a dot
     # may take along is decided by the barriers of `products.library_dot`.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT",
+    _LIBRARY_FUSION: "LIBRARY_FUSION_TYPE_DOT",
     "xla_cpu_enable_fast_min_max": False,
     # The first would remove our barriers before fusion; the second splits reductions into
     # windows that do not vectorize. Our form of `reduce` splits the long ones itself.
@@ -40,6 +42,7 @@ _FLAGS: dict[str, Any] = {
     # Generates the code of an executable on two threads.
     "xla_cpu_parallel_codegen_split_count": 2,
 }
+_NARROW_DOT = re.compile(r"stablehlo\.dot_general.* : \(tensor<[\dx]*(bf16|i8)>")
 _client_lock = threading.Lock()
 
 
@@ -64,12 +67,21 @@ class CPU(Target):
     # JAX leaves it to XLA to split a long sum, and writes a maximum that must keep its NaN.
     foreign_flags: ClassVar[dict[str, Any]] = {
         "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
-        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+        _LIBRARY_FUSION: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     }
     alignment = 64
 
     def flags(self, settings: Settings) -> dict[str, Any]:
         return super().flags(settings) | _FLAGS
+
+    def flags_for(self, text: str, flags: dict[str, Any]) -> dict[str, Any]:
+        """XLA widens a narrow dot's operands, unless the library takes each dot by itself.
+
+        Then it takes no conversion along, so other modules are better off without.
+        """
+        if flags[_LIBRARY_FUSION] == _FLAGS[_LIBRARY_FUSION] and _NARROW_DOT.search(text):
+            return flags | {_LIBRARY_FUSION: self.foreign_flags[_LIBRARY_FUSION]}
+        return flags
 
     def precisions(self) -> tuple[str, str]:
         return float32_precision("mkldnn", "matmul"), float32_precision("mkldnn", "conv")

@@ -32,6 +32,9 @@ class Remote(Target):
     def flags(self, settings: Settings) -> dict[str, Any]:
         return self.compiler.flags(settings)
 
+    def flags_for(self, text: str, flags: dict[str, Any]) -> dict[str, Any]:
+        return self.compiler.flags_for(text, flags)
+
     def precisions(self) -> tuple[str, str]:
         return self.compiler.precisions()
 

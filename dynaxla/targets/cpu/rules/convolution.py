@@ -159,27 +159,21 @@ def _by_im2col(
     channels, wide = weight.extent[0], x.dtype.widened
     weight = hlo.convert(weight, factors) if factors is hlo.bf16 else weight
     taps = weight.numel // channels
-    if groups == 1 and minor_letter(weight, "o" + "k" * (weight.ndim - 1)) == "o":
-        kernel = hlo.transpose(hlo.reshape(kernel_first(weight), [1, taps, channels]), [0, 2, 1])
-    else:
+    parts = _grouped_im2col(hlo.convert(x, factors), window, groups, counts)
+    if groups > 1:
         kernel = hlo.reshape(hlo.move_axis(weight, 1, -1), [groups, channels // groups, taps])
-    products = []
-    for first, _, part in _grouped_im2col(hlo.convert(x, factors), window, groups, counts):
-        own = hlo.narrow(kernel, 0, first, part.extent[0])
-        if groups == 1:
-            products.append(hlo.einsum("pk,ok->po", _only(part), _only(own), wide))
-        else:
-            products.append(hlo.einsum("gpk,gok->gpo", part, own, wide))
-    y = hlo.concatenate(products, 0)
-    y = y if groups == 1 else hlo.move_axis(y, 0, 1)
-    return hlo.reshape(y, [x.extent[0], *counts, channels])
-
-
-def _only(x: Value) -> Value:
-    """Without its first axis, of length one, and in the same physical order."""
-    if x.op.name == "transpose":
-        return hlo.transpose(hlo.squeeze(x.op.operands[0], 0), [1, 0])
-    return hlo.squeeze(x, 0)
+        products = [
+            hlo.einsum("gpk,gok->gpo", part, hlo.narrow(kernel, 0, first, part.extent[0]), wide)
+            for first, _, part in parts
+        ]
+        y = hlo.move_axis(hlo.concatenate(products, 0), 0, 1)
+        return hlo.reshape(y, [x.extent[0], *counts, channels])
+    if minor_letter(weight, "o" + "k" * (weight.ndim - 1)) == "o":
+        kernel = hlo.transpose(hlo.reshape(kernel_first(weight), [taps, channels]), [1, 0])
+    else:
+        kernel = hlo.reshape(hlo.move_axis(weight, 1, -1), [channels, taps])
+    products = [hlo.einsum("pk,ok->po", hlo.squeeze(part, 0), kernel, wide) for *_, part in parts]
+    return hlo.reshape(hlo.concatenate(products, 0), [x.extent[0], *counts, channels])
 
 
 @convolving.weight_gradient.on("cpu")
@@ -205,7 +199,9 @@ def weight_gradient(x: Value, grad: Value, window: Window, groups: int) -> Value
             hlo.narrow(rows, 0, group, part.extent[0]), 1, window_index, part.extent[1]
         )
         if groups == 1:
-            products.append(hlo.einsum("po,pk->ok", _only(own), _only(part), x.dtype))
+            products.append(
+                hlo.einsum("po,pk->ok", hlo.squeeze(own, 0), hlo.squeeze(part, 0), x.dtype)
+            )
         else:
             products.append(hlo.einsum("gpo,gpk->gok", own, part, x.dtype))
     total = sum(products[1:], products[0]) if groups == 1 else hlo.concatenate(products, 0)

@@ -45,11 +45,20 @@ def _is_in_memory(x: Value) -> bool:
     return x.op.name in (*UNFUSED, "argument")
 
 
-def _factor_type(a: Value, b: Value, dtype: DType, exact: bool) -> DType:
+def _free_counts(equation: Equation, a: Value, b: Value) -> tuple[int, int]:
+    left, right, _ = equation
+    rows = _count(a, left, free_letters(equation, left))
+    return rows, _count(b, right, free_letters(equation, right))
+
+
+def _factor_type(equation: Equation, a: Value, b: Value, dtype: DType, exact: bool) -> DType:
     """In which the library multiplies."""
     if dtype is hlo.f32 and host.has_bfloat16_products():
         is_lossless = {a.dtype, b.dtype} <= {hlo.bf16, hlo.i8, hlo.u8}
-        return hlo.bf16 if is_lossless or not exact else dtype
+        # Beside a narrow dot, conversions go through memory: see `CPU.flags_for`.
+        is_as_stored = a.dtype is b.dtype is hlo.bf16 and not equation.batch
+        is_worth_it = is_as_stored or min(_free_counts(equation, a, b)) > _FEW_ROWS
+        return hlo.bf16 if is_worth_it and (is_lossless or not exact) else dtype
     return hlo.i8 if a.dtype is b.dtype is hlo.i8 and dtype is hlo.i32 else dtype
 
 
@@ -64,7 +73,7 @@ def dot(equation: Equation, a: Value, b: Value, dtype: DType, exact: bool) -> Va
     if 0 in a.extent + b.extent:
         return hlo.full(shape, 0, dtype)
     a, b = as_stored(a).buffer, as_stored(b).buffer
-    forms = _forms(equation, a, b, dtype, _factor_type(a, b, dtype, exact))
+    forms = _forms(equation, a, b, dtype, _factor_type(equation, a, b, dtype, exact))
     return tuning.choose(f"dot {equation} {dtype} {exact}", forms, a, b).labelled(shape)
 
 
@@ -73,10 +82,7 @@ def _forms(
 ) -> dict[str, tuning.Form]:
     left, right, output = equation
     mirrored = Equation(right, left, output)
-    rows, columns = (
-        _count(a, left, free_letters(equation, left)),
-        _count(b, right, free_letters(equation, right)),
-    )
+    rows, columns = _free_counts(equation, a, b)
     if rows > columns and columns <= _LOOP_ROWS_WITHOUT_COPY:
         return {name: _swapped(f) for name, f in _forms(mirrored, b, a, dtype, factors).items()}
 
