@@ -97,5 +97,5 @@ class Autotuner:
                 hlo_pass(builder.main)
             text = hlo.module_text(builder.main, "candidate")
         return xla.compile_module(
-            self.xla_device, text, self.target.flags_for(text, self.flags)
+            self.xla_device, text, self.target.flags_for(text, dict(self.flags))
         ).execute
