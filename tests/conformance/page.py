@@ -98,6 +98,12 @@ def _failures(verdicts):
         f"| {CAUSES.get((suite, entry), 'Not yet known.')} |"
         for suite, entry, verdict in _with_status(verdicts, FAILURES)
     ]
+    failed = {(suite, entry) for suite, entry, _ in _with_status(verdicts, FAILURES)}
+    rows += [
+        f"| `{entry}` | {suite} | expected | In a sample that this sweep left out. | {cause} |"
+        for (suite, entry), cause in CAUSES.items()
+        if (suite, entry) not in failed
+    ]
     header = ["| entry | suite | kind | detail | cause |", "| --- | --- | --- | --- | --- |"]
     return "\n".join(header + rows) if rows else "None."
 
