@@ -22,11 +22,11 @@ _LONGEST_SECONDS = 0.25
 Case = tuple[str, Callable, list, bool]
 
 
-def _common() -> Iterator[Case]:
-    for name, (function, *makers) in OPS.items():
-        yield name.rstrip("*"), function, [make() for make in makers], False
-        if name.endswith("*"):
-            yield f"{name[:-1]} +grad", function, [make() for make in makers], True
+def _common(is_wanted: Callable[[str], bool]) -> Iterator[Case]:
+    for key, (function, *makers) in OPS.items():
+        for backward in [False, True] if key.endswith("*") else [False]:
+            if is_wanted(name := key.rstrip("*") + " +grad" * backward):
+                yield name, function, [make() for make in makers], backward
 
 
 def _enlarged(sample):
@@ -42,11 +42,13 @@ def _enlarged(sample):
     return tree_map_only(torch.Tensor, tiled, [sample.input, sample.args, sample.kwargs])
 
 
-def _op_db() -> Iterator[Case]:
+def _op_db(is_wanted: Callable[[str], bool]) -> Iterator[Case]:
     """Each entry with the first of its largest samples that eager takes when it is enlarged."""
     from torch.testing._internal.common_methods_invocations import op_db
 
-    for op in (op for op in op_db if op.supports_dtype(torch.float32, "cpu")):
+    for op in op_db:
+        if not is_wanted(op.full_name) or not op.supports_dtype(torch.float32, "cpu"):
+            continue
         samples = [s for s in op.sample_inputs("cpu", torch.float32) if torch.is_tensor(s.input)]
         samples = [s for s in samples if s.input.layout == torch.strided and s.input.numel() > 3]
         for sample in sorted(samples, key=lambda s: (abs(s.input.ndim - 2), -s.input.numel()))[:3]:
@@ -105,6 +107,11 @@ def _best_time(run) -> float:
     return min(times)
 
 
+def _take_turns(runners) -> list[float]:
+    rounds = [[_best_time(run) for run in runners] for _ in range(3)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
 def _measure(function, inputs, backward) -> dict:
     import dynaxla
 
@@ -113,8 +120,7 @@ def _measure(function, inputs, backward) -> dict:
     for run in pair:
         run()
     counts = dynaxla.stats()
-    rounds = [[_best_time(run) for run in pair] for _ in range(3)]
-    eager, ours = map(min, zip(*rounds, strict=True))
+    eager, ours = _take_turns(pair)
     where = "delegated" if counts.delegated_ops else "fallback" if counts.fallback_ops else "XLA"
     return {"eager": eager, "dynaxla": ours, "ran": where if counts.graphs else "no graph"}
 
@@ -127,13 +133,12 @@ def measure(group: str, wanted: tuple[str, ...], progress: Callable[[str], None]
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     found = []
-    for name, *case in GROUPS[group]():
-        if any(part in name for part in wanted or [""]):
-            try:
-                found.append(op := {"group": group, "name": name, **_measure(*case)})
-            except Exception as error:
-                progress(f"{name}: left out, after {type(error).__name__}")
-            else:
-                times = f"{op['dynaxla'] * 1e3:.2f} ms, eager {op['eager'] * 1e3:.2f}"
-                progress(f"{name}: {slowdown(op):.1f} ({times}; {op['ran']})")
+    for name, *case in GROUPS[group](lambda name: any(part in name for part in wanted or [""])):
+        try:
+            found.append(op := {"group": group, "name": name, **_measure(*case)})
+        except Exception as error:
+            progress(f"{name}: left out, after {type(error).__name__}")
+        else:
+            times = f"{op['dynaxla'] * 1e3:.2f} ms, eager {op['eager'] * 1e3:.2f}"
+            progress(f"{name}: {slowdown(op):.1f} ({times}; {op['ran']})")
     return found
