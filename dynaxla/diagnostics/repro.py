@@ -46,7 +46,7 @@ class Case:
     @staticmethod
     def of(plan: Plan) -> "Case":
         """A whole graph, at the sizes with which it was traced."""
-        values = {name: info.sample for name, info in plan.symbols.items()}
+        values = plan.samples
         numbers = {info.var: info.sample for info in plan.symbols.values()}
         return Case(plan.graph, values, numbers=numbers | plan.constants)
 

@@ -48,7 +48,7 @@ class _Importer:
         self.nodes: list[Node] = []
         self.values: dict[fx.Node, Any] = {}
         self.gradients: set[fx.Node] = set()
-        self.samples = {name: info.sample for name, info in plan.symbols.items()}
+        self.samples = plan.samples
 
     def read(self, module: fx.GraphModule, input_names: Sequence[str] = ()) -> Graph:
         placeholders = module.graph.find_nodes(op="placeholder")

@@ -14,7 +14,17 @@ from typing import Any
 
 from dynaxla.compat.operators import operator_of
 from dynaxla.ir import sizes
-from dynaxla.ir.plan import Graph, Node, Place, Plan, SymbolInfo, TensorType, Var, map_leaves
+from dynaxla.ir.plan import (
+    Graph,
+    Node,
+    Place,
+    Plan,
+    SymbolInfo,
+    TensorType,
+    Var,
+    map_leaves,
+    samples_of,
+)
 from dynaxla.ir.sizes import Call, Dim, Size, Symbol
 
 _COMPUTED_IN_XLA = ("floordiv", "mod", "max", "min")
@@ -82,7 +92,7 @@ class _Hoister:
         self.waiting.append(step)
         sample = int(max(lower, min(upper, 1)))
         with contextlib.suppress(ArithmeticError, ValueError):
-            sample = sizes.substitute(term, {s: info.sample for s, info in parts.items()})
+            sample = sizes.substitute(term, samples_of(parts))
         unbacked = any(info.unbacked for info in parts.values())
         origin = f"an integer computed at {self.source}" if self.source else "a computed integer"
         plan.symbols[name] = SymbolInfo(var, lower, upper, unbacked, sample, origin)

@@ -8,15 +8,15 @@ import torch
 from dynaxla.compat import fakes, symbolic
 from dynaxla.compat.operators import Operator
 from dynaxla.ir import layout, sizes
-from dynaxla.ir.plan import SymbolInfo, TensorType, Var, map_leaves
-from dynaxla.ir.sizes import Dim, Size
+from dynaxla.ir.plan import SymbolInfo, TensorType, Var, map_leaves, samples_of
+from dynaxla.ir.sizes import Dim
 from dynaxla.ir.traced_types import type_of
 
 
 class TypeInference:
     def __init__(self, symbols: Mapping[str, SymbolInfo]) -> None:
         self.sandbox = fakes.Sandbox()
-        self.samples = {name: info.sample for name, info in symbols.items()}
+        self.samples = samples_of(symbols)
         self.numbers = {name: self.sandbox.symbol(name, n) for name, n in self.samples.items()}
         self.known: dict[str, Dim] = {
             str(symbolic.expression_of(self.numbers[name])): sizes.symbol(name, i.lower, i.upper)
@@ -24,18 +24,7 @@ class TypeInference:
         }
 
     def _number(self, dim: Any) -> Any:
-        if not isinstance(dim, Size):
-            return dim
-        total: Any = 0
-        for atoms, scale in dim.terms.items():
-            term: Any = scale
-            for atom in atoms:
-                if isinstance(atom, sizes.Symbol):
-                    term = term * self.numbers[atom.name]
-                else:
-                    term = term * _call(atom.function, *map(self._number, atom.args))
-            total += term
-        return total
+        return sizes.substitute(dim, self.numbers, _call)
 
     def _fake(self, argument: Any) -> Any:
         if not isinstance(argument, Var):

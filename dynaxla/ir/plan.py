@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -250,8 +250,16 @@ class Plan(Freezable):
         return [v for v in outputs if isinstance(v, Var)] + [self.symbols[s].var for s in symbols]
 
     @property
+    def samples(self) -> dict[str, int]:
+        return samples_of(self.symbols)
+
+    @property
     def segments(self) -> list[Segment]:
         return [step for step in self.steps if isinstance(step, Segment)]
+
+
+def samples_of(symbols: Mapping[str, SymbolInfo]) -> dict[str, int]:
+    return {name: info.sample for name, info in symbols.items()}
 
 
 def leaves(argument: Any) -> Iterator[Any]:

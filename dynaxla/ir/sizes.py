@@ -301,7 +301,7 @@ def symbols_of(*dims: object) -> set[str]:
     return names
 
 
-def substitute(dim: Any, values: Mapping[str, Dim]) -> Any:
+def substitute(dim: Any, values: Mapping[str, Any], call: Callable[..., Any] = apply) -> Any:
     """Replace every symbol of `dim`. With ints for all of them, the result is an int."""
     if not isinstance(dim, Size):
         return dim
@@ -312,6 +312,6 @@ def substitute(dim: Any, values: Mapping[str, Dim]) -> Any:
             if isinstance(atom, Symbol):
                 term = term * values[atom.name]
             else:
-                term = term * apply(atom.function, *(substitute(a, values) for a in atom.args))
+                term = term * call(atom.function, *(substitute(a, values, call) for a in atom.args))
         total = total + term
     return total

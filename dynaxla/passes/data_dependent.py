@@ -76,7 +76,7 @@ def _unique(rewriter: Rewriter, node: Node) -> None:
             _unique_of_nothing(rewriter, node, dim or 0)
         return
     if dim is not None:
-        samples = {name: info.sample for name, info in rewriter.plan.symbols.items()}
+        samples = rewriter.plan.samples
         width = sizes.substitute(sizes.numel([*shape[:dim], *shape[dim + 1 :]]), samples)
         if width > _WIDEST_SORTED_SLICE and not consecutive:
             return

@@ -46,7 +46,7 @@ def narrow(plan: Plan, options: Options) -> None:
     # A bundle is one segment, and another device keeps what it is given by its identity.
     if plan.target:
         return
-    samples = {name: info.sample for name, info in plan.symbols.items()}
+    samples = plan.samples
     expanded = {
         var: axes
         for var in plan.graph.inputs

@@ -158,7 +158,7 @@ def narrow_write_backs(plan: Plan, options: Options) -> None:
     if not write_backs:
         return
     written = {node.args[0] for node in write_backs}
-    samples = {name: info.sample for name, info in plan.symbols.items()}
+    samples = plan.samples
     with Rewriter(plan) as rewriter:
         analysis = rewriter.analysis
         for node in write_backs:

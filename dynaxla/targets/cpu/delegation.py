@@ -28,7 +28,7 @@ def _delegate(names: str, when: Condition = lambda arguments, plan: True) -> Non
 
 
 def _as_traced(size: sizes.Dim, plan: Plan) -> int:
-    return sizes.substitute(size, {name: info.sample for name, info in plan.symbols.items()})
+    return sizes.substitute(size, plan.samples)
 
 
 def is_faster_in_aten(node: Node, plan: Plan) -> bool:
