@@ -1,9 +1,4 @@
-"""`max-autotune`, the user's own flags, and the pool of memory."""
-
-import platform
-import resource
-import statistics
-import time
+"""`max-autotune` and the user's own flags."""
 
 import pytest
 import torch
@@ -13,7 +8,6 @@ from torch.testing import assert_close
 import dynaxla
 from dynaxla.compat import xla
 from dynaxla.compiler import autotune
-from dynaxla.targets.cpu import heap
 from tests.helpers import on_xla
 
 
@@ -50,32 +44,3 @@ def test_the_users_flags_win_and_are_in_the_key(monkeypatch):
     assert [flags["xla_allow_excess_precision"] for flags in seen] == [False, True]
     with pytest.raises(dynaxla.OptionError, match="xla_no_such_flag"):
         on_xla(lambda x: x + 1, xla_flags={"xla_no_such_flag": 1})(torch.ones(1))
-
-
-def resident_megabytes():
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * resource.getpagesize() >> 20
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the pool is in glibc's heap")
-def test_large_buffers_are_pooled_and_given_back(monkeypatch):
-    dynaxla.empty_cache()
-    fast, x = on_xla(lambda x: (x * 2).softmax(1) + x), torch.ones(4096, 4096)
-    held, faults = [fast(x), fast(x * 2)], []
-    for _ in range(9):
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        fast(x)
-        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
-    assert statistics.median(faults) < 2000, "a fresh result has 16,384 pages"
-    assert [result.unique().tolist() for result in held] == [[1 + 2**-12], [2 + 2**-12]]
-
-    full = resident_megabytes()
-    dynaxla.empty_cache()
-    assert resident_megabytes() < full - 60
-
-    monkeypatch.setattr(heap, "_IDLE_SECONDS", 0.05)
-    fast(x)
-    deadline = time.monotonic() + 30
-    while heap._pool.pin and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert not heap._pool.pin

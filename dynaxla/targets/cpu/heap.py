@@ -33,6 +33,8 @@ _SCRAP_SIZES, _CACHED_SCRAPS = range(24, 121, 16), 7
 _CALLS_HELD = 4
 # The pool may span this many times its limit in addresses, with no memory behind the rest.
 _ADDRESS_SPACE = 3
+# Asking glibc what is in use walks its whole heap, so a refusal stands for this long.
+_REFUSAL_SECONDS = 1.0
 _IDLE_SECONDS = 10.0
 _PATIENCE_WHEN_BUSY = 12
 _HUGE_PAGE = 2 << 20
@@ -69,7 +71,9 @@ class _Pool:
         self.pin = 0
         """The live block above the pool."""
         self.size = self.trimmed = self.largest_call = self.in_use_before = 0
-        self.last_used = self.cpu_seconds = 0.0
+        self.last_used = self.refused_until = self.cpu_seconds = 0.0
+        self.has_new_work = False
+        """An executable has had its first run since `in_use_before` was taken."""
 
     def reserve(self, buffers: Sequence[int]) -> None:
         total = sum(buffers)
@@ -78,19 +82,24 @@ class _Pool:
             return
         try:
             self.last_used, self.largest_call = time.monotonic(), max(self.largest_call, total)
-            if self._missing(buffers) and (missing := self._missing_once_merged(buffers)):
+            if self.last_used < self.refused_until:
+                return
+            # The heap may have grown past the pool since, and its holes serve as well.
+            end = self.libc.sbrk(0) if self.pin else 0
+            if self._missing(buffers, end) and (missing := self._missing_once_merged(buffers, end)):
                 self._grow_within_limits(buffers, missing)
         finally:
             self.lock.release()
 
-    def _missing(self, buffers: Sequence[int]) -> int:
+    def _missing(self, buffers: Sequence[int], end: int) -> int:
         """Ask malloc where it would put them. That touches none of their pages."""
         blocks = [(self.libc.malloc(size + _MARGIN), size) for size in buffers]
         for block, _ in blocks:
             self.libc.free(block)
-        return sum(size for block, size in blocks if not block or block > self.pin)
+        end = min(end, self.libc.sbrk(0))
+        return sum(size for block, size in blocks if not block or block + size > end)
 
-    def _missing_once_merged(self, buffers: Sequence[int]) -> int:
+    def _missing_once_merged(self, buffers: Sequence[int], end: int) -> int:
         """Aligning a buffer leaves scraps at its ends, which part its memory from its neighbours'.
 
         They wait in the thread's cache, and merge only if that is full when they are freed.
@@ -100,16 +109,19 @@ class _Pool:
         ]
         for scrap in reversed(scraps):
             self.libc.free(scrap)
-        return self._missing(buffers)
+        return self._missing(buffers, end)
 
     def _grow_within_limits(self, buffers: Sequence[int], missing: int) -> None:
         """Beyond them, glibc maps the buffers as usual."""
         limit = min(_CALLS_HELD * self.largest_call, pool_size_limit())
         in_use = self.libc.mallinfo2().uordblks
-        if not self.pin:
-            self.in_use_before = in_use
+        if self.has_new_work or not self.pin:
+            # Models and compiled code have come since, and may have taken the pool's place.
+            self.size = max(self.size - max(in_use - self.in_use_before, 0), self.trimmed)
+            self.in_use_before, self.has_new_work = in_use, False
         is_held_by_results = in_use - self.in_use_before + missing > limit
         if is_held_by_results or self.size + missing > _ADDRESS_SPACE * limit:
+            self.refused_until = self.last_used + _REFUSAL_SECONDS
             return
         if self.size - self.trimmed + missing > limit:
             # What is free is in pieces too small to serve.
@@ -175,6 +187,7 @@ class _Pool:
             was_held = bool(self.pin)
             self.libc.free(self.pin)
             self.pin = self.size = self.trimmed = self.largest_call = 0
+            self.refused_until = 0.0
             self.libc.malloc_trim(0)
         return was_held
 
@@ -197,6 +210,11 @@ def reserve(buffers: Sequence[int]) -> None:
     """See that buffers of these sizes can be allocated without fresh memory."""
     if _pool:
         _pool.reserve(buffers)
+
+
+def note_new_executable() -> None:
+    if _pool:
+        _pool.has_new_work, _pool.refused_until = True, 0.0
 
 
 def release() -> bool:

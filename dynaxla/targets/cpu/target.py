@@ -108,6 +108,7 @@ class CPU(Target):
     def pooled_buffers(
         self, loaded: xla.LoadedExecutable, results: Sequence[xla.Buffer]
     ) -> list[int]:
+        heap.note_new_executable()
         sizes = [
             *(r.nbytes for r in results),
             loaded.get_compiled_memory_stats().temp_size_in_bytes,

@@ -1,0 +1,70 @@
+"""The pool of memory for XLA's large buffers."""
+
+import platform
+import resource
+import statistics
+import time
+
+import pytest
+import torch
+
+import dynaxla
+from dynaxla.targets.cpu import heap
+from tests.helpers import on_xla
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is in glibc's heap")
+
+
+def faults_of_a_call(fast, x):
+    faults = []
+    for _ in range(9):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        fast(x)
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    return statistics.median(faults)
+
+
+def resident_megabytes():
+    with open("/proc/self/statm") as statm:
+        return int(statm.read().split()[1]) * resource.getpagesize() >> 20
+
+
+def test_large_buffers_are_pooled_and_given_back(monkeypatch):
+    dynaxla.empty_cache()
+    fast, x = on_xla(lambda x: (x * 2).softmax(1) + x), torch.ones(4096, 4096)
+    held = [fast(x), fast(x * 2)]
+    assert faults_of_a_call(fast, x) < 2000, "a fresh result has 16,384 pages"
+    assert [result.unique().tolist() for result in held] == [[1 + 2**-12], [2 + 2**-12]]
+
+    full = resident_megabytes()
+    dynaxla.empty_cache()
+    assert resident_megabytes() < full - 60
+
+    monkeypatch.setattr(heap, "_IDLE_SECONDS", 0.05)
+    fast(x)
+    deadline = time.monotonic() + 30
+    while heap._pool.pin and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not heap._pool.pin
+
+
+def test_the_pool_serves_a_model_that_is_loaded_later():
+    dynaxla.empty_cache()
+    x = torch.ones(3000, 4096)
+    assert faults_of_a_call(on_xla(lambda x: x + 1), x) < 2000
+    weights = [torch.empty(1 << 18) for _ in range(700)]
+    assert faults_of_a_call(on_xla(lambda x: x + 2), x) < 2000
+    del weights
+
+
+def test_the_heap_is_not_walked_on_every_call_once_it_has_outgrown_the_pool(monkeypatch):
+    dynaxla.empty_cache()
+    fast, x = on_xla(lambda x: x + 1), torch.ones(1 << 19)
+    faults_of_a_call(fast, x)
+    others = [torch.empty(1 << 14) for _ in range(4000)]
+    walk, walks = heap._libc.mallinfo2, []
+    monkeypatch.setattr(heap._libc, "mallinfo2", lambda: walks.append(1) or walk())
+    for _ in range(50):
+        fast(x)
+    assert len(walks) < 10
+    del others
