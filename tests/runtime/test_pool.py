@@ -57,14 +57,16 @@ def test_the_pool_serves_a_model_that_is_loaded_later():
     del weights
 
 
-def test_the_heap_is_not_walked_on_every_call_once_it_has_outgrown_the_pool(monkeypatch):
+@pytest.mark.parametrize("hindrance", ["limit", "heap"])
+def test_a_pool_that_cannot_grow_does_not_try_on_every_call(hindrance, monkeypatch):
     dynaxla.empty_cache()
-    fast, x = on_xla(lambda x: x + 1), torch.ones(1 << 19)
-    faults_of_a_call(fast, x)
-    others = [torch.empty(1 << 14) for _ in range(4000)]
+    if hindrance == "limit":
+        monkeypatch.setenv("DYNAXLA_POOL_SIZE", "1K")
+    else:
+        monkeypatch.setattr(heap._pool, "_grow", lambda buffers, missing: None)
     walk, walks = heap._libc.mallinfo2, []
     monkeypatch.setattr(heap._libc, "mallinfo2", lambda: walks.append(1) or walk())
-    for _ in range(50):
-        fast(x)
-    assert len(walks) < 10
-    del others
+    monkeypatch.setattr(heap, "_PAUSE_SECONDS", 60)
+    faults_of_a_call(on_xla(lambda x: x + 1), torch.ones(1 << 19))
+    assert len(walks) == 1
+    dynaxla.empty_cache()

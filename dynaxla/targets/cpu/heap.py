@@ -33,8 +33,8 @@ _SCRAP_SIZES, _CACHED_SCRAPS = range(24, 121, 16), 7
 _CALLS_HELD = 4
 # The pool may span this many times its limit in addresses, with no memory behind the rest.
 _ADDRESS_SPACE = 3
-# Asking glibc what is in use walks its whole heap, so a refusal stands for this long.
-_REFUSAL_SECONDS = 1.0
+# An attempt to grow walks glibc's whole heap, so after one that failed there is a pause.
+_PAUSE_SECONDS = 1.0
 _IDLE_SECONDS = 10.0
 _PATIENCE_WHEN_BUSY = 12
 _HUGE_PAGE = 2 << 20
@@ -71,7 +71,7 @@ class _Pool:
         self.pin = 0
         """The live block above the pool."""
         self.size = self.trimmed = self.largest_call = self.in_use_before = 0
-        self.last_used = self.refused_until = self.cpu_seconds = 0.0
+        self.last_used = self.paused_until = self.cpu_seconds = 0.0
         self.has_new_work = False
         """An executable has had its first run since `in_use_before` was taken."""
 
@@ -82,12 +82,15 @@ class _Pool:
             return
         try:
             self.last_used, self.largest_call = time.monotonic(), max(self.largest_call, total)
-            if self.last_used < self.refused_until:
+            if self.last_used < self.paused_until:
                 return
             # The heap may have grown past the pool since, and its holes serve as well.
             end = self.libc.sbrk(0) if self.pin else 0
             if self._missing(buffers, end) and (missing := self._missing_once_merged(buffers, end)):
+                pin = self.pin
                 self._grow_within_limits(buffers, missing)
+                if self.pin == pin:
+                    self.paused_until = time.monotonic() + _PAUSE_SECONDS
         finally:
             self.lock.release()
 
@@ -121,7 +124,6 @@ class _Pool:
             self.in_use_before, self.has_new_work = in_use, False
         is_held_by_results = in_use - self.in_use_before + missing > limit
         if is_held_by_results or self.size + missing > _ADDRESS_SPACE * limit:
-            self.refused_until = self.last_used + _REFUSAL_SECONDS
             return
         if self.size - self.trimmed + missing > limit:
             # What is free is in pieces too small to serve.
@@ -187,7 +189,7 @@ class _Pool:
             was_held = bool(self.pin)
             self.libc.free(self.pin)
             self.pin = self.size = self.trimmed = self.largest_call = 0
-            self.refused_until = 0.0
+            self.paused_until = 0.0
             self.libc.malloc_trim(0)
         return was_held
 
@@ -214,7 +216,7 @@ def reserve(buffers: Sequence[int]) -> None:
 
 def note_new_executable() -> None:
     if _pool:
-        _pool.has_new_work, _pool.refused_until = True, 0.0
+        _pool.has_new_work, _pool.paused_until = True, 0.0
 
 
 def release() -> bool:
