@@ -6,12 +6,15 @@ no element equals its row's maximum. Within one op's rule that is welcome, as it
 kernels; across ops, or for a product with several readers, this pass prevents it.
 """
 
+import functools
 import math
 from collections import Counter
 
-from dynaxla.hlo import dtypes
+from dynaxla.hlo import dtypes, static
+from dynaxla.hlo.control import barrier
 from dynaxla.hlo.elementwise import is_nan, where
-from dynaxla.hlo.graph import Block, Instruction
+from dynaxla.hlo.graph import Block, Instruction, Value
+from dynaxla.hlo.overrides import overridable
 from dynaxla.hlo.rewriting import MOVES, live_blocks, wrap_results
 
 # XLA may compute each of these with a product as its last step.
@@ -47,7 +50,19 @@ def _contractible(ops: list[Instruction]) -> set[Instruction]:
     return found
 
 
+@overridable
+def uncontracted(total: Value) -> Value:
+    """For a compiler that drops barriers. LLVM sees through this only where no NaN can arise."""
+    return where(is_nan(total), math.nan, total)
+
+
+def _round_in(block: Block, products: set[Instruction]) -> None:
+    # The barrier keeps the compiler from knowing the value, and dropping the sum.
+    zero = functools.cache(lambda dtype: barrier(static.constant(-0.0, dtype))[0])
+    wrap_results(block, products, lambda x: uncontracted(x + zero(x.dtype)))
+
+
 def round_products(main: Block) -> None:
-    """A selection on the product's own value leaves LLVM nothing to contract."""
+    """Adding -0 changes no number, and leaves LLVM only that sum to contract the product with."""
     for block, ops in live_blocks(main):
-        wrap_results(block, _contractible(ops), lambda x: where(is_nan(x), math.nan, x))
+        _round_in(block, _contractible(ops))

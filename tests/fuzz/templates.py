@@ -12,7 +12,8 @@ import torch.nn.functional as F
 EXACT, OFF_GRID, ROUNDS, JUMPS, SUMS = "exact", "off grid", "rounds", "jumps", "sums"
 
 # X, Y, Z: tensors; D, E: axes of X; K: 1 to 3; I: an index; C: a number; B: a bool; T: a dtype.
-# Eager disagrees with itself on gelu(inf) and on hardtanh's gradient at NaN, so those are avoided.
+# Eager disagrees with itself on gelu(inf), on hardtanh's gradient at NaN, and on whether an
+# infinite weight meets a convolution's padding, so those are avoided.
 OPS = {
     EXACT: """
         X.transpose(D, E) | X.movedim(D, E) | X.unsqueeze(D) | X.flatten() | X.flatten(D)
@@ -63,7 +64,7 @@ OPS = {
         X.flatten().cumsum(0) | X @ Y | X @ Y.mT | X.mT @ Y | X @ X.mT | X.trace()
         X.scatter_add(D, spread(X, D), X) | X.index_add(0, index(Y, X.shape[0])[:2], X[:2])
         X.index_put((index(Y, X.shape[0]),), X[0], accumulate=True) | X.cumsum_(D)
-        F.conv1d(X.reshape(1, 1, -1), Y.flatten()[:2].view(1, 1, 2), stride=K, padding=1)
+        F.conv1d(X.reshape(1, 1, -1), finite(Y).flatten()[:2].view(1, 1, 2), None, K, 1)
         F.conv2d(X[None, None], X.new_ones(2, 1, 2, 2), stride=K, padding=1)
         F.conv_transpose1d(X[:, None], X.new_ones(1, 2, 3), stride=K)
     """,
@@ -115,6 +116,10 @@ def spread(x, axis):
     return (torch.arange(x.numel()).view(x.shape) * 7 + 2) % x.shape[axis]
 
 
+def finite(x):
+    return x.nan_to_num(1, 2, -2)
+
+
 def shift_(x, axis, steps, forward):
     """A write that overlaps its own source."""
     length = x.shape[axis] - steps
@@ -131,5 +136,5 @@ def difference_(x, axis, steps):
 
 
 SCOPE = {"torch": torch, "F": F, "math": math} | {
-    helper.__name__: helper for helper in (index, spread, shift_, difference_)
+    helper.__name__: helper for helper in (index, spread, finite, shift_, difference_)
 }

@@ -63,6 +63,17 @@ def test_products_round_before_they_are_added(dtype):
     check(products_and_sums, a, a.clone(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.uint8, torch.bool])
+def test_products_that_cannot_be_nan_round_too(dtype):
+    def differences(x):
+        scaled, steps = x * 0.3, torch.arange(x.shape[1]) * 0.7
+        return scaled - scaled.flip(0), scaled - scaled.amax(0), steps + x * 1.1
+
+    x = torch.randint(0, 7, (33, 17)).to(dtype)
+    check(differences, x, rtol=0, atol=0)
+    assert_close(dynaxla.export(differences, x)(x), differences(x), rtol=0, atol=0)
+
+
 def test_a_value_equals_itself_wherever_it_is_recomputed():
     def pooled(a, b, c):
         product = a * b
