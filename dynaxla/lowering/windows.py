@@ -10,6 +10,7 @@ from dynaxla.ir import sizes
 from dynaxla.ir.sizes import Dim
 
 
+@hlo.overridable
 def channels_last(x: Value) -> Value:
     return hlo.move_axis(x, 1, -1)
 

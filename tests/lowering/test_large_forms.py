@@ -172,3 +172,48 @@ def test_gradients_of_resampling_in_either_layout():
     inputs = x, x.contiguous(memory_format=torch.channels_last), grid
     got, want = (value_and_grads(f, *inputs) for f in (on_xla(both), both))
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+def test_a_large_transpose_has_a_loop_of_its_own(executables):
+    check(lambda x, bias: (x.relu().T + bias).contiguous(), torch.randn(300, 200), torch.randn(300))
+    [moving] = [body for body in optimized(executables[0]).split("\n\n") if " copy(" in body]
+    assert "broadcast(" not in moving and "bitcast(" not in moving
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.uint8, torch.bool])
+def test_large_transposes_move_the_right_elements(dtype):
+    def moves(x):
+        there_and_back = x.mT.reshape(6, 7, 5, 41).permute(2, 0, 3, 1)
+        results = x.permute(2, 1, 0), x[None].permute(1, 3, 0, 2), there_and_back, x.mT[:, 1:]
+        return [y.contiguous() for y in results]
+
+    check(moves, torch.randint(0, 3, (6, 41, 35)).to(dtype), **EXACT)
+
+
+def test_a_batch_of_small_products_is_shared_among_threads(executables):
+    a, b = with_ties(24, 64, 48), torch.randn(24, 48, 64)
+    check(torch.bmm, a, b, rtol=1e-4, atol=1e-4)
+    [kernel] = [body for body in optimized(executables[0]).split("\n\n") if " dot(" in body]
+    assert " multiply(" in kernel
+
+
+def test_remainders_of_large_tensors_are_exact():
+    def remainders(a, b):
+        return a.fmod(b), a % b, a % 0.1, a // b
+
+    a, b = torch.randn(70, 70) * 1000, torch.randn(70, 70).exp() * torch.randn(70).sign()
+    a[0], a[1, :2] = b[0] * torch.arange(70), torch.tensor([0.0, -0.0])
+    fast = on_xla(remainders)
+    for pair in [
+        (1, 1),
+        (1e30, 3),
+        (math.inf, 1),
+        (1, 0),
+        (1, math.inf),
+        (math.nan, 1),
+        (3e36, 2e36),
+    ]:
+        a[2, 0], b[2, 0] = pair
+        got, want = fast(a, b), remainders(a, b)
+        assert_same(got, want, **EXACT)
+        assert torch.equal(got[0].nan_to_num().signbit(), want[0].nan_to_num().signbit())

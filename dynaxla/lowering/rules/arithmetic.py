@@ -87,11 +87,16 @@ def _check_divisor(a: Value, b: Value) -> None:
         hlo.check(hlo.broadcast_all(a, hlo.ne(b, 0))[1], "ZeroDivisionError")
 
 
+@hlo.overridable
+def truncated_remainder(a: Value, b: Value) -> Value:
+    return hlo.remainder(a, b)
+
+
 @pointwise(aten.fmod.Tensor, aten.fmod.Scalar)
 def fmod(a: Value, b: Value) -> Value:
     require(not a.dtype.is_complex, "its operands are complex")
     _check_divisor(a, b)
-    return hlo.remainder(a, b)
+    return truncated_remainder(a, b)
 
 
 def _crosses_zero(rest: Value, divisor: Value) -> Value:

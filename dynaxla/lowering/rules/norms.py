@@ -10,7 +10,7 @@ from dynaxla.hlo import Value
 from dynaxla.ir import sizes
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import along, aten, count_along, shaped
-from dynaxla.lowering.numerics import mean
+from dynaxla.lowering.numerics import mean, true_divide
 from dynaxla.lowering.table import Op, rule
 
 Maybe = Value | None
@@ -99,16 +99,21 @@ def group_norm_backward(
     groups: int,
     wanted: Sequence[bool],
 ) -> list[Maybe]:
-    grad, grouped = hlo.widen(grad), _in_groups(x, groups)
-    centre, rstd = (
-        hlo.broadcast_in_dim(hlo.widen(v), grouped.shape, [0, 1]) for v in (centre, rstd)
+    grad, grouped = _in_groups(grad, groups), _in_groups(x, groups)
+    space, inner = range(3, grouped.ndim), range(2, grouped.ndim)
+    per_group = [*grouped.shape[:2], *[1] * len(inner)]
+    centre, rstd = (hlo.broadcast_in_dim(hlo.widen(v), per_group, [0, 1]) for v in (centre, rstd))
+    scale = hlo.as_value(1, grad.dtype) if weight is None else hlo.convert(weight, grad.dtype)
+    scale = (
+        scale if weight is None else hlo.reshape(scale, [*grouped.shape[1:3], *[1] * len(space)])
     )
     normalized = (grouped - centre) * rstd
-    scaled = _in_groups(_per_channel(grad, weight, None), groups)
-    grad_x = _input_gradient(scaled, normalized, rstd, range(2, grouped.ndim))
-    axes = _all_but_channels(x)
-    grad_weight = hlo.reduce_sum(grad * hlo.reshape(normalized, x.shape), axes)
-    return shaped(op, grad_x, grad_weight, hlo.reduce_sum(grad, axes))
+    # Every other sum follows from these two, which are small.
+    totals = hlo.barrier(*(hlo.reduce_sum(v, space, True) for v in (grad * normalized, grad)))
+    count = hlo.as_value(count_along(grouped, inner), grad.dtype)
+    slope, offset = (true_divide(hlo.reduce_sum(t * scale, [2], True), count) for t in totals)
+    grad_x = (grad * scale - (offset + normalized * slope)) * rstd
+    return shaped(op, grad_x, *(hlo.reduce_sum(total, [0]) for total in totals))
 
 
 def _normalize_channels(x: Value, centre: Value, rstd: Value, weight: Maybe, bias: Maybe) -> Value:

@@ -33,7 +33,8 @@ def sum_of_numbers(op: Op, x: Value, dims: Dims, keepdim: bool) -> Value:
 @rule(aten.trace.default)
 def trace(op: Op, x: Value) -> Value:
     require(x.dtype is not hlo.pred, "its operand is boolean")
-    return sum_(op, hlo.where(hlo.eq(hlo.iota(x.shape, 0), hlo.iota(x.shape, 1)), x, 0))
+    steps = hlo.iota([sizes.minimum(*x.shape)], 0)
+    return sum_(op, hlo.take(x, [steps, steps], [0, 1]))
 
 
 @rule(aten.mean.default, aten.mean.dim)

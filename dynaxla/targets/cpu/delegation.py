@@ -52,7 +52,8 @@ def _is_slow_convolution(arguments: dict[str, Any], plan: Plan) -> bool:
         return True
     # In a chain of convolutions these make up for it: they fuse, and keep their channels last.
     is_grouped = not isinstance(arguments["groups"], int) or arguments["groups"] > 1
-    is_depthwise_forward = sizes.same(kernel.shape[1], 1) and "grad_output" not in arguments
+    is_forward = "grad_output" not in arguments and not arguments["transposed"]
+    is_depthwise_forward = is_forward and sizes.same(kernel.shape[1], 1)
     is_slow = kernel.dtype is torch.float64 or (is_grouped and not is_depthwise_forward)
     return is_slow and _count_convolutions(plan) == 1
 
@@ -70,7 +71,27 @@ def _is_long_attention(arguments: dict[str, Any], plan: Plan) -> bool:
 
 _delegate(f"{_ATTENTION} {_ATTENTION}_backward", _is_long_attention)
 _delegate("convolution convolution_backward", _is_slow_convolution)
-_delegate("reflection_pad2d replication_pad2d", lambda _, plan: not _count_convolutions(plan))
+# Without convolutions around them, these pay for moving the channels last and back.
+_delegate(
+    "reflection_pad2d replication_pad2d max_pool3d_with_indices",
+    lambda _, plan: not _count_convolutions(plan),
+)
 # XLA runs these on one thread, element by element.
 _delegate("cumsum cumprod", _is_on_last_axis)
 _delegate("cummax cummin scatter_add topk _embedding_bag _embedding_bag_forward_only")
+_delegate("adaptive_max_pool2d adaptive_max_pool3d grid_sampler_3d bucketize searchsorted")
+# ATen takes one branch of these for each element, and ends its series early. XLA computes them all.
+_delegate("erfinv igamma igammac polygamma digamma")
+_SPECIAL = "zeta ndtri log_ndtr i1 i1e spherical_bessel_j0"
+_BESSEL = "bessel_j0 bessel_j1 bessel_y0 bessel_y1 modified_bessel_k0 modified_bessel_k1"
+_SCALED_BESSEL = "scaled_modified_bessel_k0 scaled_modified_bessel_k1"
+for _name in f"{_SPECIAL} {_BESSEL} {_SCALED_BESSEL}".split():
+    _delegate(f"special_{_name}")
+for _family, _kinds in (
+    ("chebyshev", "t u v w"),
+    ("shifted_chebyshev", "t u v w"),
+    ("hermite", "h he"),
+    ("laguerre", "l"),
+    ("legendre", "p"),
+):
+    _delegate(" ".join(f"special_{_family}_polynomial_{kind}" for kind in _kinds.split()))

@@ -50,12 +50,12 @@ def as_stored(x: Value) -> Value:
 
 def _on_bits(op: Instruction) -> Value:
     def bits(x: Value) -> Value:
-        is_cast = x.op.name == "bitcast_convert" and x.op.operands[0].dtype is hlo.u16
-        return x.op.operands[0].buffer if is_cast else hlo.bitcast(x.buffer, hlo.u16)
+        is_cast = x.op.name == "bitcast_convert" and x.op.operands[0].dtype is hlo.i16
+        return x.op.operands[0].buffer if is_cast else hlo.bitcast(x.buffer, hlo.i16)
 
     operands, data = list(op.operands), _DATA[op.name]
     operands[data] = map(bits, operands[data])
-    return hlo.bitcast(again(op, operands, hlo.u16), op.results[0].dtype)
+    return hlo.bitcast(again(op, operands, hlo.i16), op.results[0].dtype)
 
 
 def move_as_integers(main: hlo.Block) -> None:

@@ -15,6 +15,10 @@ from dynaxla.lowering.storing import stored
 
 # Rows that one loop reads side by side. More leave the prefetcher behind.
 _UNROLLED_ROWS = 8
+# The library gives one thread a tile of up to this many results, or of operands for them.
+_TILE = 2**16
+# With fewer multiplications, waking another thread costs more than it saves.
+_WORTH_THREADS = 2**22
 
 
 def free_letters(equation: Equation, letters: str) -> list[str]:
@@ -49,6 +53,13 @@ def _as_matrices(x: Value, letters: str, equation: Equation, name: str) -> tuple
     return _grouped(x, letters, *(groups[key] for key in order)), order
 
 
+def _runs_on_one_thread(product: Value, length: int) -> bool:
+    """The library shares out the tiles of one matrix, but never the matrices of a batch."""
+    rows, columns = product.extent[-2:]
+    is_one_tile = rows * columns <= _TILE and (rows // 2 + columns) * length < _TILE
+    return is_one_tile and columns > 1 and math.prod(product.extent) * length >= _WORTH_THREADS
+
+
 def library_dot(equation: Equation, dtype: DType, factors: DType, a: Value, b: Value) -> Value:
     """Operands are converted to `factors` inside the library's kernel, tile by tile.
 
@@ -60,8 +71,11 @@ def library_dot(equation: Equation, dtype: DType, factors: DType, a: Value, b: V
         # The library takes no transposed left operand.
         lhs, left = hlo.move_axis(lhs, -1, -2), left[:-2] + "ik"
     lhs, rhs = (hlo.convert(stored(x), factors) for x in (lhs, rhs))
-    product = stored(dots.dot_general(Equation(left, right, "bij"), lhs, rhs, dtype, True))
-    return _ungrouped(product, equation.product, equation, a, b)
+    product = dots.dot_general(Equation(left, right, "bij"), lhs, rhs, dtype, True)
+    if factors is dtype and dtype.is_float and _runs_on_one_thread(product, lhs.extent[-1]):
+        # It does share out an elementwise op, and with that the dot which feeds it.
+        product = product * hlo.barrier(hlo.constant(1, dtype))[0]
+    return _ungrouped(stored(product), equation.product, equation, a, b)
 
 
 def _small_operand(equation: Equation, dtype: DType, a: Value) -> Value:

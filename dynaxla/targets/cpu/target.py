@@ -18,7 +18,17 @@ from dynaxla.lowering.all_rules import import_modules
 from dynaxla.settings import Settings
 from dynaxla.targets import forks
 from dynaxla.targets.base import CostModel, Target
-from dynaxla.targets.cpu import delegation, folding, fusion, heap, host, narrow, rules, scheduling
+from dynaxla.targets.cpu import (
+    delegation,
+    folding,
+    fusion,
+    heap,
+    host,
+    narrow,
+    rules,
+    scheduling,
+    transposes,
+)
 
 import_modules(rules)
 
@@ -61,6 +71,7 @@ class CPU(Target):
         folding.keep_heavy_constants,
         fusion.store_shared_values,
         narrow.move_as_integers,
+        transposes.isolate_transposes,
         scheduling.finish_leaves_early,
         fusion.isolate_convolutions,
     )

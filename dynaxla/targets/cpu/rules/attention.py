@@ -4,13 +4,14 @@ The whole score matrix never exists, and under a causal mask a block skips the k
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from dynaxla import hlo
 from dynaxla.hlo import Value
 from dynaxla.ir import sizes
 from dynaxla.lowering.rules import attention
 from dynaxla.lowering.rules.attention import QUERIES, Attention, Step
+from dynaxla.targets.cpu.loops import in_loop
 
 # 4 MiB of float32, which stays in the cache between a block's two products.
 _SCORES_PER_BLOCK = 2**20
@@ -23,30 +24,6 @@ _CAUSAL_STAGES = 8
 @attention.as_factor.on("cpu")
 def unrounded(x: Value, other: Value) -> Value:
     return x
-
-
-def _in_loop(
-    compute: Callable[[Value], Sequence[Value]],
-    axis: int,
-    count: int,
-    length: int,
-    joined: int | None,
-) -> list[Value]:
-    """Join the first `joined` results, or all, of `count` parts along `axis`; add up the rest."""
-
-    def advance(done: Value, *totals: Value) -> list[Value]:
-        pairs = list(zip(totals, compute(done), strict=True))
-        written = [hlo.update_slice(total, axis, done, part) for total, part in pairs[:joined]]
-        return [done + length, *written, *(total + part for total, part in pairs[joined:])]
-
-    first = hlo.constant(0, hlo.i64)
-    # This part is emitted only for its types.
-    like = compute(first)
-    joined = len(like) if joined is None else joined
-    shapes = [hlo.replaced(x.shape, axis, count * length) for x in like[:joined]]
-    shapes += [list(x.shape) for x in like[joined:]]
-    zeros = [hlo.full(shape, 0, x.dtype) for shape, x in zip(shapes, like, strict=True)]
-    return list(hlo.loop([first, *zeros], lambda done, *_: done < count * length, advance)[1:])
 
 
 def _only(whole: Attention, axis: int, start: Value, length: int) -> Attention:
@@ -73,7 +50,7 @@ def _stage(whole: Attention, step: Step, per_query: int, start: int, end: int) -
     def block(done: Value) -> Sequence[Value]:
         return whole.block(step, done + start, length, *seen)
 
-    totals, rest = _in_loop(block, QUERIES, count, length, per_query), start + count * length
+    totals, rest = in_loop(block, QUERIES, count, length, per_query), start + count * length
     if rest == end:
         return totals
     return _join([totals, whole.block(step, rest, end - rest, *seen)], per_query)
@@ -107,7 +84,7 @@ def in_blocks(whole: Attention, step: Step, per_query: int) -> Sequence[Value]:
     def some(start: Value) -> Sequence[Value]:
         return in_blocks(_only(whole, axis, start, length), step, per_query)
 
-    return _in_loop(some, axis, outer[axis] // length, length, joined=None)
+    return in_loop(some, axis, outer[axis] // length, length, joined=None)
 
 
 def _join(parts: Sequence[Sequence[Value]], per_query: int) -> list[Value]:

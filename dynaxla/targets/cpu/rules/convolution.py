@@ -1,4 +1,4 @@
-"""Convolutions as im2col and a dot, or as sums of shifted slices, and which to use when.
+"""Convolutions as im2col and a dot, or as sums of shifted slices, and which form to use when.
 
 XLA's dot beats its convolution on small images and for a weight's gradient, and its depthwise
 convolution is slower than a sum of shifted slices by a factor of 20 to 70.
@@ -12,12 +12,12 @@ from collections.abc import Sequence
 from dynaxla import hlo
 from dynaxla.hlo import Value
 from dynaxla.ir.sizes import Dim
-from dynaxla.lowering import convolving, tuning
+from dynaxla.lowering import convolving, tuning, windows
 from dynaxla.lowering.context import settings
 from dynaxla.lowering.convolving import cropped, kernel_first
 from dynaxla.lowering.storing import stored
 from dynaxla.lowering.windows import Window, interleave
-from dynaxla.targets.cpu import host
+from dynaxla.targets.cpu import host, winograd
 from dynaxla.targets.cpu.products import minor_letter
 
 # An im2col matrix beyond the cache loses to XLA's convolution, which builds it in tiles.
@@ -30,6 +30,13 @@ _SHORTEST_RUN = 32
 # These two forms are unrolled, so their compile time grows with the count.
 _MOST_DEPTHWISE_TAPS = 81
 _MOST_PHASES = 16
+
+
+@windows.channels_last.on("cpu")
+def channels_last(x: Value) -> Value:
+    """Moved once. Otherwise each window, phase or padded copy would be transposed for itself."""
+    moved = windows.channels_last.portable(x)
+    return hlo.barrier(moved)[0] if moved.op.name == "transpose" else moved
 
 
 def _has_own_form(x: Value, weight_shape: Sequence[Dim], groups: int) -> bool:
@@ -101,6 +108,13 @@ def convolve(x: Value, weight: Value, window: Window, groups: int, counts: Seque
         forms = tuning.preferring(
             "native" if is_plain and _im2col_is_slow(x, window) else "im2col", forms
         )
+        if is_plain and winograd.applies(window, groups):
+            lengths = list(map(int, counts))
+            forms["winograd"] = functools.partial(winograd.convolve, _direct, window, lengths)
+            # A NaN in the padding would have it computed twice.
+            x = hlo.mask(x, [0], 0)
+            if winograd.pays(x, weight, lengths):
+                forms = tuning.preferring("winograd", forms)
     y = tuning.choose(f"convolution {window} {groups} {counts}", forms, x.buffer, weight)
     return y.labelled([x.shape[0], *counts, weight.shape[0]])
 
@@ -113,6 +127,10 @@ def _factor_type(x: Value, weight: Value) -> hlo.DType:
 
 def _native(window: Window, groups: int, counts: Sequence[Dim], x: Value, weight: Value) -> Value:
     return convolving.convolve.portable(hlo.widen(x), hlo.widen(weight), window, groups, counts)
+
+
+def _direct(window: Window, counts: Sequence[int], x: Value, weight: Value) -> Value:
+    return _native(window, 1, counts, x, weight)
 
 
 def _shifted_slices(window: Window, counts: Sequence[Dim], x: Value, weight: Value) -> Value:

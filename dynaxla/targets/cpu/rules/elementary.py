@@ -6,12 +6,14 @@ from fractions import Fraction
 from typing import Any
 
 from dynaxla import hlo
-from dynaxla.hlo import Value
+from dynaxla.hlo import Value, rounding
 from dynaxla.lowering import numerics, transcendental
 from dynaxla.lowering.arguments import aten
+from dynaxla.lowering.rules import arithmetic
 from dynaxla.lowering.rules.floats import sign_bit
 from dynaxla.lowering.table import pointwise
 from dynaxla.lowering.transcendental import odd_series, odd_tail, with_sign_of
+from dynaxla.targets.cpu.loops import replaced_if
 
 # Below this the calls cost less than these forms take to compile.
 _FEWEST_ELEMENTS = 4096
@@ -53,16 +55,14 @@ def _periodic(op: Any, name: str, form: Callable[[Value], Value]) -> None:
         if not x.dtype.is_float or math.prod(x.extent) < _FEWEST_ELEMENTS:
             return NotImplemented
 
-        def fast() -> list[Value]:
-            return [hlo.convert(form(x), x.dtype)]
+        def fast() -> Value:
+            return hlo.convert(form(x), x.dtype)
 
-        def general() -> list[Value]:
+        def general() -> Value:
             # No element's result depends on how large the others are.
-            is_large = hlo.absolute(x) > _LARGEST_ANGLE
-            # Without the barrier XLA would compute both branches, and select.
-            return hlo.barrier(hlo.where(is_large, hlo.elementwise(name, x), *fast()))
+            return hlo.where(hlo.absolute(x) > _LARGEST_ANGLE, hlo.elementwise(name, x), fast())
 
-        return hlo.branch(numerics.anywhere(hlo.absolute(x) > _LARGEST_ANGLE), general, fast)[0]
+        return replaced_if(numerics.anywhere(hlo.absolute(x) > _LARGEST_ANGLE), fast(), general)
 
 
 _periodic(aten.sin.default, "sine", lambda x: _sine(x, 0))
@@ -134,3 +134,32 @@ def power_of_two(x: Value) -> Value:
     for half in (exponent >> 1, exponent - (exponent >> 1)):
         result = result * hlo.bitcast((half + 127) << 23, hlo.f32)
     return result
+
+
+@_of_float32(aten.rsqrt.default)
+def reciprocal_root(x: Value) -> Value:
+    """As eager computes it. XLA's own refines an estimate, which takes several times as long."""
+    return 1 / numerics.opaque(hlo.sqrt(x))
+
+
+# Below this, float64 tells a quotient of two float32 from the next whole number, and holds the
+# product of its whole part with the divisor.
+_LARGEST_QUOTIENT = 2.0**28
+
+
+@arithmetic.truncated_remainder.on("cpu")
+def remainder_in_double(a: Value, b: Value) -> Value:
+    size = max(math.prod(x.extent) for x in (a, b))
+    if a.dtype is not hlo.f32 or size < _FEWEST_ELEMENTS:
+        return hlo.remainder(a, b)
+
+    wide, divisor = (hlo.convert(hlo.absolute(x), hlo.f64) for x in (a, b))
+    rest = hlo.convert(wide - hlo.floor(numerics.true_divide(wide, divisor)) * divisor, hlo.f32)
+    limit = hlo.absolute(b) * _LARGEST_QUOTIENT
+    is_rare = numerics.anywhere(~((hlo.absolute(a) < limit) & (limit < math.inf)))
+    return replaced_if(is_rare, hlo.where(sign_bit(a), -rest, rest), lambda: hlo.remainder(a, b))
+
+
+@rounding.uncontracted.on("cpu")
+def behind_its_barrier(total: Value) -> Value:
+    return total

@@ -1,0 +1,96 @@
+"""Give each large transpose a loop of its own.
+
+XLA:CPU moves a lone transpose tile by tile. Fused with a reshape or a broadcast, it reads one
+element from each cache line, which takes three to six times as long.
+"""
+
+import math
+from collections import defaultdict
+
+from dynaxla import hlo
+from dynaxla.hlo import Value, static
+from dynaxla.hlo.graph import Instruction, emit
+from dynaxla.hlo.rewriting import live_blocks, rebuild
+from dynaxla.lowering.storing import stored
+
+# A smaller tensor stays in the first-level cache, where the order of reading does not matter.
+_FEWEST_ELEMENTS = 8192
+# These read only a part of their operand, or take it in any layout.
+_NEED_NO_COPY = (
+    *("slice", "dynamic_slice", "gather", "scatter", "dynamic_update_slice"),
+    *("dot_general", "reduce", "while", "custom_call"),
+)
+_MADE_ON_THE_SPOT = ("broadcast_in_dim", "iota", "constant")
+
+
+def _unreshaped(x: Value) -> Value:
+    return x.op.operands[0] if x.op.name == "reshape" else x
+
+
+def _runs(op: Instruction) -> list[list[int]]:
+    """The operand's long axes in the result's order, with those that stay neighbours together."""
+    long = [axis for axis, length in enumerate(op.operands[0].extent) if length > 1]
+    runs: list[list[int]] = []
+    for axis in (axis for axis in op.detail if axis in long):
+        if runs and long.index(runs[-1][-1]) + 1 == long.index(axis):
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs
+
+
+def _read_stride(op: Instruction) -> int:
+    """How far apart the result's neighbours are in the operand."""
+    return math.prod(op.operands[0].extent[_runs(op)[-1][-1] + 1 :])
+
+
+def _write_stride(op: Instruction) -> int:
+    """How far apart the operand's neighbours are in the result."""
+    minor = max(map(max, _runs(op)))
+    return math.prod(op.results[0].extent[op.detail.index(minor) + 1 :])
+
+
+def _is_strided(op: Instruction) -> bool:
+    if op.name != "transpose" or math.prod(op.results[0].extent) < _FEWEST_ELEMENTS:
+        return False
+    # XLA has no tiles for the other dtypes.
+    is_tiled = op.results[0].dtype.kind not in ("unsigned", "complex")
+    is_stored = _unreshaped(op.operands[0]).op.name not in _MADE_ON_THE_SPOT
+    return is_tiled and is_stored and _read_stride(op) > 1
+
+
+def _row_major(x: Value) -> Value:
+    """Left to choose, XLA would only relabel the axes here, and move the elements later."""
+    layout = f"[dense<{list(reversed(range(x.ndim)))}> : tensor<{x.ndim}xindex>]"
+    attributes = (
+        f'call_target_name = "LayoutConstraint", operand_layouts = {layout}, '
+        f"result_layouts = {layout}"
+    )
+    return emit("custom_call", [x], x.shape, x.dtype, attributes)
+
+
+def _alone(op: Instruction) -> Value:
+    x, runs = op.operands[0].buffer, _runs(op)
+    in_order = sorted(runs)
+    merged = [math.prod(x.extent[axis] for axis in run) for run in in_order]
+    [source] = hlo.barrier(static.reshape(stored(x), merged))
+    [moved] = hlo.barrier(_row_major(hlo.transpose(source, [in_order.index(r) for r in runs])))
+    return static.reshape(moved, op.results[0].extent)
+
+
+def isolate_transposes(main: hlo.Block) -> None:
+    for block, ops in live_blocks(main):
+        readers = defaultdict(set)
+        for op in (op for op in ops if op.name != "reshape"):
+            for x in op.operands:
+                readers[_unreshaped(x).op].add(op.name)
+        for x in block.results:
+            readers[_unreshaped(x).op].add("return")
+        strided = {op for op in ops if _is_strided(op)}
+        chosen = {op for op in strided if readers[op].difference(_NEED_NO_COPY)}
+        for second in strided:
+            first = _unreshaped(second.operands[0]).op
+            if first in strided and _write_stride(first) == _read_stride(second):
+                # The second restores the minor axis, so one loop does both well.
+                chosen -= {second, first} if readers[first] == {"transpose"} else set()
+        rebuild(block, chosen, _alone)
