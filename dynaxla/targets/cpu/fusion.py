@@ -19,10 +19,40 @@ _FREE = (*_MOVES, "reduce_precision")
 _MOST_WORK = 6
 # Below this many elements, the call of another loop costs more than any repeated work.
 _SMALLEST = 256
+# XLA takes these for cheap, but calls the C library for each element.
+_CALLS = ("sine", "cosine", "tan")
+# A row that is broadcast to this many times its size is computed as often.
+_MANY_REPEATS = 16
 
 
 def _volume(value: Value) -> int:
     return math.prod(value.extent)
+
+
+def _repeated_rows(ops: list[Instruction]) -> set[Instruction]:
+    """The last steps of values that take several, and are then broadcast along a major axis."""
+    found = set()
+    for op in ops:
+        if op.name != "broadcast_in_dim" or _volume(op.results[0]) < _SMALLEST * _MANY_REPEATS:
+            continue
+        row, spread = op.operands[0], op.results[0]
+        is_row = spread.ndim - 1 in op.detail and row.extent[-1] > 1
+        if is_row and _volume(spread) >= _MANY_REPEATS * _volume(row):
+            last = _behind_moves(row.op)
+            is_arithmetic = row.dtype.is_float and _is_fused(last)
+            if is_arithmetic and any(_is_fused(_behind_moves(x.op)) for x in last.operands):
+                found.add(last)
+    return found
+
+
+def _behind_moves(op: Instruction) -> Instruction:
+    while op.name in MOVES:
+        op = op.operands[0].op
+    return op
+
+
+def _is_fused(op: Instruction) -> bool:
+    return op.name not in (*_OWN_LOOP, *_MOVES, "argument") and len(op.results) == 1
 
 
 def _costly_to_rematerialize(ops: list[Instruction]) -> set[Instruction]:
@@ -47,9 +77,9 @@ def store_shared_values(block: Block) -> None:
     loops: dict[Instruction, set[object]] = {op: set() for op in ops}
     for value in block.results:
         loops.get(value.op, set()).add(value.op)
-    stored = set()
+    stored = _repeated_rows(ops)
     for op in reversed(ops):
-        if op in costly and len(op.results) == 1 and len(loops[op]) > 1:
+        if (op in costly or op.name in _CALLS) and len(op.results) == 1 and len(loops[op]) > 1:
             stored.add(op)
         starts_loop = op in stored or op.name in _OWN_LOOP
         for operand in op.operands:
