@@ -90,7 +90,9 @@ class _Row:
         if not path.exists():
             with process() as call:
                 call(worker.prepare, self.name, variant, "eager", self.scratch / "eager")
-                count = call(worker.save_reference, path)
+                # Counting is slow, and decoding is bound by memory.
+                decodes = self.workload.tokens or self.workload.group == "context"
+                count = call(worker.save_reference, path, not variant and not decodes)
             self.flops = self.flops if variant else count
         return path
 

@@ -1,5 +1,6 @@
 """What runs in a contender's own process, one request at a time."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -82,9 +83,10 @@ def _vectors(outputs: list) -> list[torch.Tensor]:
     return [torch.cat([t.detach().flatten() for t in group]) for group in groups if group]
 
 
-def save_reference(path: Path) -> int:
+def save_reference(path: Path, counts_flops: bool) -> int:
     """Store eager's outputs, and return the floating-point operations that they took."""
-    with flops.counter() as counter:
+    counter = flops.counter()
+    with counter if counts_flops else contextlib.nullcontext():
         outputs = _all_calls()
     torch.save(_vectors(outputs), path)
     return counter.get_total_flops()
