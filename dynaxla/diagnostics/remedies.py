@@ -26,7 +26,8 @@ _REMEDIES = [
         " or accept this one extra graph",
     ),
     (
-        r"^2 <= (.+)\.size\(\)\[(\d+)\]",
+        # With an upper bound too, it is the user's branch.
+        r"^2 <= (.+?)\.size\(\)\[(\d+)\](?!.*<= \d)",
         "torch compiles sizes 0 and 1 apart: call torch._dynamo.decorators.mark_unbacked({0}, {1}),"
         " or accept this one extra graph",
     ),

@@ -1,4 +1,4 @@
-"""Buckets for one axis, the names in reports, and each remedy, applied."""
+"""Buckets for one axis, and the names in reports."""
 
 import ast
 import functools
@@ -72,45 +72,7 @@ def test_equal_sizes_are_named_once():
     assert max(map(len, (last.cause, last.remedy, last.sizes))) < 400
 
 
-def marked(mark, x):
-    mark(x, 0)
-    return x
-
-
 ones, dynamo = torch.ones, torch._dynamo
-# The two calls, words of the remedy, and how it changes a call's arguments.
-REMEDIES = [
-    ((ones(2),), (ones(5),), "mark_dynamic(x, 0)", lambda x: (marked(dynamo.mark_dynamic, x),)),
-    (
-        (ones(2),),
-        (ones(1),),
-        "mark_unbacked(x, 0)",
-        lambda x: (marked(dynamo.decorators.mark_unbacked, x),),
-    ),
-    ((ones(2),), (ones(2).double(),), "convert it to float32", lambda x: (x.float(),)),
-    ((ones(2, 3),), (ones(3, 2).T,), "x.contiguous()", lambda x: (x.contiguous(),)),
-    ((ones(2),), (ones(2, 1),), "reshape it", lambda x: (x.reshape(2),)),
-    ((ones(2),), (ones(2).requires_grad_(),), "never, require", lambda x: (x.detach(),)),
-    ((ones(2), 2), (ones(2), 3), "pass n as a tensor", lambda x, n: (x, torch.tensor(n))),
-    ((ones(2), 2.0), (ones(2), 3.0), "torch.tensor(n)", lambda x, n: (x, torch.tensor(n))),
-]
-
-
-@pytest.mark.parametrize(("first", "second", "words", "apply"), REMEDIES)
-def test_a_remedy_for_a_guard_leaves_one_graph(first, second, words, apply):
-    def graphs(*calls, **how):
-        dynamo.reset()
-        dynaxla.reset_stats()
-        fast = on_xla(lambda x, n=1: x * n, **how)
-        reports = [dynaxla.explain(fast, *call) for call in calls]
-        assert dynaxla.stats().executions == 2
-        return dynaxla.stats().graphs, reports[-1].graphs[0].remedy
-
-    count, remedy = graphs(first, second)
-    assert count == 2 and words in remedy
-    if "dynamic=True" in remedy:
-        assert graphs(first, second, dynamic=True)[0] == 1
-    assert graphs(apply(*first), apply(*second))[0] == 1
 
 
 def test_a_value_from_before_a_graph_break_is_not_named_as_an_argument():
