@@ -52,9 +52,9 @@ def _is_slow_convolution(arguments: dict[str, Any], plan: Plan) -> bool:
         return True
     # In a chain of convolutions these make up for it: they fuse, and keep their channels last.
     is_grouped = not isinstance(arguments["groups"], int) or arguments["groups"] > 1
-    is_forward = "grad_output" not in arguments and not arguments["transposed"]
-    is_depthwise_forward = is_forward and sizes.same(kernel.shape[1], 1)
-    is_slow = kernel.dtype is torch.float64 or (is_grouped and not is_depthwise_forward)
+    is_strided_gradient = "grad_output" in arguments and set(arguments["stride"]) != {1}
+    is_spread = is_grouped or arguments["transposed"] or is_strided_gradient
+    is_slow = kernel.dtype is torch.float64 or is_spread
     return is_slow and _count_convolutions(plan) == 1
 
 

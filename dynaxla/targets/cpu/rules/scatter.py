@@ -27,7 +27,7 @@ def put_whole_rows(
     if x.ndim - 1 not in along or row < _SHORTEST_ROW or not _FEWEST_ELEMENTS <= size <= writes:
         return indexing.put.portable(x, indices, along, updates, combiner)
     order = [*along, *others]
-    rows = stored(hlo.transpose(x, order))
+    rows, updates = stored(hlo.transpose(x, order)), stored(updates)
     written = indexing.put.portable(rows, indices, range(len(along)), updates, combiner)
     return shapes.untranspose(stored(written), order)
 
