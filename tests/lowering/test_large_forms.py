@@ -217,3 +217,11 @@ def test_remainders_of_large_tensors_are_exact():
         got, want = fast(a, b), remainders(a, b)
         assert_same(got, want, **EXACT)
         assert torch.equal(got[0].nan_to_num().signbit(), want[0].nan_to_num().signbit())
+
+
+@pytest.mark.parametrize("length", [8192, 12544, 8209])
+def test_a_long_sum_to_few_results(length):
+    a, b = with_ties(length, 24), torch.randn(length, 40)
+    check(lambda a, b: a.T @ b, a, b, rtol=1e-4, atol=1e-3)
+    is_split = "x24x40xf32" in dynaxla.explain(lambda a, b: a.T @ b, a, b).stablehlo
+    assert is_split == (length != 8209), "a prime length has no equal runs"

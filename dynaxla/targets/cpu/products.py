@@ -78,6 +78,21 @@ def library_dot(equation: Equation, dtype: DType, factors: DType, a: Value, b: V
     return _ungrouped(stored(product), equation.product, equation, a, b)
 
 
+def split_dot(equation: Equation, dtype: DType, run: int, a: Value, b: Value) -> Value:
+    """For a small result of a long sum along both operands' major axes, `run` terms at a time.
+
+    The library shares out results only, and would go through both operands once for each tile.
+    """
+    parts = []
+    for x, letters in ((a, equation.left), (b, equation.right)):
+        rows = _grouped(x, letters, equation.summed, free_letters(equation, letters))
+        parts.append(static.reshape(rows, [rows.extent[0] // run, run, rows.extent[1]]))
+    partial = library_dot(Equation("bki", "bkj", "bij"), dtype, dtype, *parts)
+    count, *result = partial.extent
+    total = column_sums(static.reshape(partial, [1, count, math.prod(result)]))
+    return _ungrouped(total, equation.product, equation, a, b)
+
+
 def _small_operand(equation: Equation, dtype: DType, a: Value) -> Value:
     """[batch, rows, summed], computed once."""
     groups = equation.batch, free_letters(equation, equation.left), equation.summed

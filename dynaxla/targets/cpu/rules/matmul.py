@@ -24,6 +24,8 @@ _FEW_ROWS = 128
 _TINY = 8
 # A loop keeps few running totals, so it loses accuracy on longer sums.
 _LONGEST_LOOP_SUM = 2**15
+# A sum this long, to no more results than this, is split into runs of one of these lengths.
+_LONG_SUM, _FEW_RESULTS, _RUNS = 2**13, 10_000, range(392, 127, -1)
 _READ_BY_LIBRARY = (hlo.f64, hlo.f32, hlo.bf16, hlo.i8, hlo.u8)
 
 
@@ -101,6 +103,10 @@ def _forms(
     if minor_letter(a, left) not in equation.summed and length > 1:
         # The left operand has to be transposed: the smaller one then, or the one that need not be.
         is_better_swapped = sums_minor or columns < rows
+        is_narrow = length >= _LONG_SUM and rows * columns <= _FEW_RESULTS and factors is dtype
+        run = next((run for run in _RUNS if length % run == 0), 0)
+        if is_narrow and run and dtype.is_float and not sums_minor and not equation.batch:
+            return {"split": functools.partial(products.split_dot, equation, dtype, run), **forms}
     else:
         # Only the left operand is read as it lies; bfloat16 instructions gain at any size by that.
         has_few_rows = rows <= _FEW_ROWS < columns or (factors is hlo.bf16 and rows < columns)
