@@ -225,3 +225,11 @@ def test_a_long_sum_to_few_results(length):
     check(lambda a, b: a.T @ b, a, b, rtol=1e-4, atol=1e-3)
     is_split = "x24x40xf32" in dynaxla.explain(lambda a, b: a.T @ b, a, b).stablehlo
     assert is_split == (length != 8209), "a prime length has no equal runs"
+
+
+def test_what_is_made_of_broadcasts_is_not_transposed(executables):
+    def scaled(x, rows, columns):
+        return x + (rows[:, None] * columns).T.contiguous()
+
+    check(scaled, torch.randn(200, 300), torch.randn(300), torch.randn(200))
+    assert temporaries(executables) < 200 * 300

@@ -182,7 +182,8 @@ def batch_norm_backward(
     if not training:
         centre, rstd = running_mean, hlo.rsqrt(hlo.widen(running_var) + eps)
     normalized = (x - along(centre, 1, x)) * along(rstd, 1, x)
-    scale = _per_channel(along(rstd, 1, x), weight, None)
+    scale = hlo.convert(rstd, x.dtype)
+    scale = along(scale if weight is None else scale * hlo.convert(weight, x.dtype), 1, x)
     grad_x = _input_gradient(grad, normalized, scale, axes) if training else grad * scale
     return shaped(op, grad_x, hlo.reduce_sum(grad * normalized, axes), hlo.reduce_sum(grad, axes))
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from dynaxla import hlo
 from dynaxla.hlo import Value, static
 from dynaxla.hlo.graph import Instruction, emit
-from dynaxla.hlo.rewriting import live_blocks, rebuild
+from dynaxla.hlo.rewriting import UNFUSED, live_blocks, rebuild
 from dynaxla.lowering.storing import stored
 
 # A smaller tensor stays in the first-level cache, where the order of reading does not matter.
@@ -20,7 +20,7 @@ _NEED_NO_COPY = (
     *("slice", "dynamic_slice", "gather", "scatter", "dynamic_update_slice"),
     *("dot_general", "reduce", "while", "custom_call"),
 )
-_MADE_ON_THE_SPOT = ("broadcast_in_dim", "iota", "constant")
+_SOURCES = ("broadcast_in_dim", "iota", "constant")
 
 
 def _unreshaped(x: Value) -> Value:
@@ -54,9 +54,17 @@ def _is_strided(op: Instruction) -> bool:
     if op.name != "transpose" or math.prod(op.results[0].extent) < _FEWEST_ELEMENTS:
         return False
     # XLA has no tiles for the other dtypes.
-    is_tiled = op.results[0].dtype.kind not in ("unsigned", "complex")
-    is_stored = _unreshaped(op.operands[0]).op.name not in _MADE_ON_THE_SPOT
-    return is_tiled and is_stored and _read_stride(op) > 1
+    return op.results[0].dtype.kind not in ("unsigned", "complex") and _read_stride(op) > 1
+
+
+def _made_on_the_spot(ops: list[Instruction]) -> set[Instruction]:
+    """What follows from broadcasts and indices alone, and so can be made in any order."""
+    found: set[Instruction] = set()
+    for op in ops:
+        is_fused = op.name not in UNFUSED and not op.regions
+        if op.name in _SOURCES or (is_fused and all(x.op in found for x in op.operands)):
+            found.add(op)
+    return found
 
 
 def _row_major(x: Value) -> Value:
@@ -86,7 +94,7 @@ def isolate_transposes(main: hlo.Block) -> None:
                 readers[_unreshaped(x).op].add(op.name)
         for x in block.results:
             readers[_unreshaped(x).op].add("return")
-        strided = {op for op in ops if _is_strided(op)}
+        strided = {op for op in ops if _is_strided(op)} - _made_on_the_spot(ops)
         chosen = {op for op in strided if readers[op].difference(_NEED_NO_COPY)}
         for second in strided:
             first = _unreshaped(second.operands[0]).op
