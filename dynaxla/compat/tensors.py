@@ -1,6 +1,7 @@
 """Private operations on tensors and storages."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -46,6 +47,12 @@ def replace_memory(tensor: torch.Tensor, fresh: torch.UntypedStorage) -> None:
             moved = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
             tensor.data = moved.set_(fresh, tensor.storage_offset(), tensor.shape, tensor.stride())
     vars(tensor.untyped_storage()).setdefault("_dynaxla_replaced", []).append(old)
+
+
+def is_like(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:
+    """A test for this dtype, shape, strides and dispatch keys, in one call. It keeps no tensor."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

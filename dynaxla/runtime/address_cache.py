@@ -6,12 +6,12 @@ that was given a tensor which fills just that range.
 """
 
 import ctypes
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
 from dynaxla.compat import xla
-from dynaxla.compat.tensors import address_of, has_memory
+from dynaxla.compat.tensors import address_of, has_memory, is_like
 from dynaxla.ir.plan import TensorType, Var
 from dynaxla.runtime import transfer
 from dynaxla.runtime.aten import Slots
@@ -41,10 +41,9 @@ def _view_of(tensor: torch.Tensor, type_: TensorType, link: Link) -> xla.Buffer 
 def _checked_to_xla(type_: TensorType, link: Link) -> ToXla:
     """For an input of which nothing can be assumed, such as a saved tensor."""
     transfer_anew = transfer.to_xla(BufferSpec.of(type_, {}, {}), link)
-    shape, dtype = type_.shape, type_.dtype
     last_address = 0
     # One tuple, so that another thread never sees a view with another's address.
-    kept: tuple[int, tuple[int, ...], xla.Buffer] = (-1, (), None)
+    kept: tuple[int, Callable[[torch.Tensor], bool], xla.Buffer] = (-1, bool, None)
 
     def to_xla(tensor: torch.Tensor) -> xla.Buffer:
         nonlocal last_address, kept
@@ -52,15 +51,14 @@ def _checked_to_xla(type_: TensorType, link: Link) -> ToXla:
             address = address_of(tensor)
         except RuntimeError:
             return transfer_anew(tensor)
-        kept_address, strides, view = kept
-        if address != kept_address and address != last_address:
-            last_address = address
-        elif tensor.dtype is dtype and tensor.shape == shape and not tensor.is_neg():
-            if address == kept_address and tensor.stride() == strides:
-                return view
-            if (view := _view_of(tensor, type_, link)) is not None:
-                kept = address, tensor.stride(), view
-                return view
+        kept_address, is_like_kept, view = kept
+        if address == kept_address and is_like_kept(tensor):
+            return view
+        is_back = address == last_address and tensor.shape == type_.shape
+        if is_back and (view := _view_of(tensor, type_, link)) is not None:
+            kept = address, is_like(tensor), view
+            return view
+        last_address = address
         return transfer_anew(tensor)
 
     return to_xla
@@ -84,8 +82,10 @@ class SegmentInputs:
         self._known: dict[tuple[int, ...], tuple[list[xla.Buffer], list[Var]]] = {}
 
     def weight_buffers(self, slots: Slots) -> list[xla.Buffer]:
+        if not self._slots:
+            return self._unknown[0].copy()
         try:
-            addresses = tuple([address_of(slots[index]) for index in self._slots])
+            addresses = tuple(map(address_of, map(slots.__getitem__, self._slots)))
         except RuntimeError:
             raise transfer.NoMemory from None
         if (found := self._known.get(addresses)) is None:

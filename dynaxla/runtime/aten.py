@@ -1,5 +1,6 @@
 """Run single nodes in ATen or Python."""
 
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,8 +27,7 @@ _COUNTERS: dict[Place | None, str] = {
 def reader(argument: Any, symbols: Symbols) -> Callable[[Slots], Any]:
     """A function that gives the run-time value of a node's argument."""
     if isinstance(argument, Var):
-        index = argument.index
-        return lambda slots: slots[index]
+        return operator.itemgetter(argument.index)
     if isinstance(argument, Size):
         indices = [(name, symbols[name].var.index) for name in sizes.symbols_of(argument)]
         return lambda slots: sizes.substitute(argument, {name: slots[i] for name, i in indices})

@@ -1,6 +1,7 @@
 """Run one executable on buffers: what compiled graphs and bundles share."""
 
 import builtins
+import operator
 import re
 from collections.abc import Callable, Sequence
 
@@ -54,7 +55,7 @@ def launch(
         executable.record.runs += 1
         if executable.checks and (failure := read_failure(results[len(outputs) :])):
             raise CheckFailed(executable.checks[failure - 1])
-        return [convert(result) for convert, result in zip(outputs, results, strict=False)]
+        return [*map(operator.call, outputs, results)]
     except RuntimeError as error:
         if not _OUT_OF_MEMORY.search(str(error)):
             raise

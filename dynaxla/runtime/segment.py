@@ -69,7 +69,7 @@ class SegmentRunner:
         self._calls = segment, slots, calls
 
     def _key(self, key_slots: list[int], slots: Slots) -> tuple[Any, ...]:
-        return torch.get_num_threads(), self.target.unguarded(), *[slots[i] for i in key_slots]
+        return torch.get_num_threads(), self.target.unguarded(), *map(slots.__getitem__, key_slots)
 
     def __call__(self, slots: Slots) -> None:
         _, key_slots, calls = self._calls
