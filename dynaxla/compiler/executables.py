@@ -28,6 +28,8 @@ class Executable:
     result_makers: list[xla.ResultMaker] = dataclasses.field(default_factory=list)
     large_buffers: list[int] | None = None
     """The bytes of each that a run allocates; known after the first."""
+    run_seconds: float = 0.0
+    """Of its last run."""
     mappings: int = 0
     last_used: int = dataclasses.field(default_factory=clock.__next__)
 

@@ -3,6 +3,7 @@
 import builtins
 import operator
 import re
+import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -48,7 +49,10 @@ def launch(
     try:
         if executable.large_buffers:
             target.reserve_memory(executable.large_buffers)
+        target.free_cores(executable.run_seconds)
+        start = time.perf_counter()
         results = xla.execute(loaded, buffers, executable.result_makers)
+        executable.run_seconds = time.perf_counter() - start
         if executable.large_buffers is None:
             executable.large_buffers = target.pooled_buffers(loaded, results)
         events.count("executions")

@@ -135,6 +135,9 @@ class Target:
     def before_execution(self, device: str) -> None:
         """Called once the operands are ready."""
 
+    def free_cores(self, seconds: float) -> None:
+        """Called before a run, with the time that the same executable took last."""
+
     def make_room(self) -> bool:
         """Free the device's memory that is only cached or pooled. Return whether there was any."""
         return False

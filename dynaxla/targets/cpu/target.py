@@ -25,6 +25,7 @@ from dynaxla.targets.cpu import (
     heap,
     host,
     narrow,
+    openmp,
     rules,
     scheduling,
     transposes,
@@ -81,6 +82,7 @@ class CPU(Target):
         _LIBRARY_FUSION: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     }
     alignment = 64
+    free_cores = staticmethod(openmp.pause_for)
 
     def flags(self, settings: Settings) -> dict[str, Any]:
         return super().flags(settings) | _FLAGS
