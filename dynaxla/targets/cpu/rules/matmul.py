@@ -108,7 +108,7 @@ def _forms(
         if is_narrow and run and dtype.is_float and not sums_minor and not equation.batch:
             return {"split": functools.partial(products.split_dot, equation, dtype, run), **forms}
     else:
-        # Only the left operand is read as it lies; bfloat16 instructions gain at any size by that.
-        has_few_rows = rows <= _FEW_ROWS < columns or (factors is hlo.bf16 and rows < columns)
+        # Only the left operand is read as it lies.
+        has_few_rows = rows <= _FEW_ROWS < columns
         is_better_swapped = sums_minor and has_few_rows and not equation.batch
     return tuning.preferring("swapped dot" if is_better_swapped else "dot", forms)
