@@ -12,7 +12,11 @@ class _Positional(torch.nn.Module):
         self.model, self.names = model, names
 
     def forward(self, *inputs):
-        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
+        named = dict(zip(self.names, inputs, strict=True))
+        if "input_ids" in named:
+            # Without a mask, a decoder looks for packed sequences by an op that is not exported.
+            named.setdefault("attention_mask", torch.ones_like(named["input_ids"]))
+        return self.model(**named)[0]
 
 
 def _peer(load):
