@@ -36,6 +36,8 @@ def test_large_buffers_are_pooled_and_given_back(monkeypatch):
     assert faults_of_a_call(fast, x) < 2000, "a fresh result has 16,384 pages"
     assert [result.unique().tolist() for result in held] == [[1 + 2**-12], [2 + 2**-12]]
 
+    # On a slow machine the pool may have been idle for long enough by now.
+    fast(x)
     full = resident_megabytes()
     dynaxla.empty_cache()
     assert resident_megabytes() < full - 60

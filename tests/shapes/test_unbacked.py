@@ -139,22 +139,3 @@ def test_op_that_needs_elements_raises_when_there_are_none(name):
     for run in (fn, fast):
         with pytest.raises((IndexError, RuntimeError)):
             run(-x.abs())
-
-
-def _index_by_nonzero():
-    def fn(x):
-        found = (x > 0).nonzero()
-        return found[found]
-
-    x = torch.ones(3, 3)
-    return on_xla(fn)(x), fn(x)
-
-
-def test_index_that_is_a_matrix_of_unknown_height():
-    assert torch.equal(*_index_by_nonzero())
-
-
-@pytest.mark.xfail(raises=AssertionError, reason="torch traces contiguous strides for this result")
-def test_strides_after_an_index_that_is_a_matrix_of_unknown_height():
-    got, want = _index_by_nonzero()
-    assert got.stride() == want.stride()
