@@ -1,11 +1,26 @@
 """Decide where each node runs: in XLA if its rule accepts it, otherwise in ATen, with a reason."""
 
+import torch
+
 from dynaxla import targets
 from dynaxla.errors import FallbackError, Unsupported
 from dynaxla.ir.analysis import Analysis
-from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var
+from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var, leaves, map_leaves
+from dynaxla.ir.sizes import Size
 from dynaxla.lowering.table import rules_for
 from dynaxla.options import Options
+
+# Arguments of which a repr, or a variable's type, tells all that a rule can see.
+_PLAIN = (Var, Size, int, float, str, torch.dtype, torch.device, torch.memory_format, type(None))
+
+
+def _signature(node: Node) -> str | None:
+    """Equal for the same op of a repeated layer; None where that cannot be told."""
+    arguments = [*node.args, *node.kwargs.items(), *node.results]
+    if not node.op.is_builtin or not all(isinstance(x, _PLAIN) for x in leaves(arguments)):
+        return None
+    types = map_leaves(lambda x: x.type if isinstance(x, Var) else x, arguments)
+    return repr((node.op.name, types, sorted(node.symbols())))
 
 
 def _is_host_step(node: Node) -> bool:
@@ -22,6 +37,7 @@ class _Placer:
         self.computed_in_xla: set[Var] = set()
         self.known_symbols: set[str] = set()
         self.symbols_by_var = {info.var: name for name, info in plan.symbols.items()}
+        self.accepted: dict[str, frozenset[str]] = {}
         self.note(plan.graph.inputs)
 
     def note(self, variables: list[Var]) -> None:
@@ -65,7 +81,12 @@ class _Placer:
             raise Unsupported("its result is not a strided tensor of known size")
         if not (node.shape_symbols() | node.stride_symbols()) <= self.known_symbols:
             raise Unsupported("the size of its result depends on data")
-        return target.try_lowering(node, self.plan.symbols, self.plan.settings)
+        if (signature := _signature(node)) in self.accepted:
+            return self.accepted[signature]
+        exact = target.try_lowering(node, self.plan.symbols, self.plan.settings)
+        if signature:
+            self.accepted[signature] = exact
+        return exact
 
 
 def place(plan: Plan, options: Options) -> None:
