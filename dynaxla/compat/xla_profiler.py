@@ -11,6 +11,7 @@ import jaxlib._profile_data  # isort: skip
 import jaxlib._profiler  # isort: skip
 
 _MARKER = "dynaxla"
+_TASK_STOPS = "ThreadpoolListener::StopRegion"
 
 
 class Span(NamedTuple):
@@ -26,15 +27,27 @@ def optimized_text(loaded: LoadedExecutable) -> str:
 
 
 def _spans(data: Any) -> list[Span]:
-    """A thunk that goes on in other threads ends with a second event, which quotes its number."""
+    """A thunk that goes on in other threads ends with a second event, which quotes its number.
+
+    The task that finishes it first runs all that was waiting for it, and only then reports the end.
+    """
     origin, begun, ended = 0.0, [], {}
-    for event in (e for plane in data.planes for line in plane.lines for e in line.events):
-        if event.name == _MARKER:
-            origin = event.start_ns
-        elif event.name.startswith("end: "):
-            ended[dict(event.stats).get("_c")] = event.end_ns
-        elif not event.name.startswith("Threadpool") and "hlo_op" in (stats := dict(event.stats)):
-            begun.append((stats["hlo_op"], event.start_ns, event.end_ns, stats.get("_p", -1)))
+    for line in (line for plane in data.planes for line in plane.lines):
+        first_of_task, last_to_end = len(begun), None
+        for event in line.events:
+            if event.name == _MARKER:
+                origin = event.start_ns
+            elif event.name.startswith("end: "):
+                last_to_end = dict(event.stats).get("_c")
+                ended[last_to_end] = event.end_ns
+            elif event.name == _TASK_STOPS:
+                if begun[first_of_task:]:
+                    ended[last_to_end] = begun[first_of_task][1]
+                first_of_task, last_to_end = len(begun), None
+            elif not event.name.startswith("Threadpool") and "hlo_op" in (
+                stats := dict(event.stats)
+            ):
+                begun.append((stats["hlo_op"], event.start_ns, event.end_ns, stats.get("_p", -1)))
     return [
         Span(name, (start - origin) / 1e9, (max(end, ended.get(number, end)) - origin) / 1e9)
         for name, start, end, number in begun

@@ -1,15 +1,16 @@
-"""The slow op is over a hundred times the rest, so that no noise can change the order."""
+"""The slow op is many times the rest, so that no noise can change the order."""
 
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import dynaxla
 from dynaxla import events
-from dynaxla.compat.xla_profiler import Span
+from dynaxla.compat.xla_profiler import Span, _spans
 from dynaxla.diagnostics.attribution import COPY, Attribution
 from tests.helpers import on_xla
 
@@ -44,6 +45,24 @@ def test_it_points_at_the_slow_line_forward_and_backward(tmp_path):
     found.export_chrome_trace(tmp_path / "trace.json")
     traced = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert {"model/0", "model (backward)/0", "aten.mm.default"} <= {e["name"] for e in traced}
+
+
+def test_a_loop_on_several_threads_ends_before_the_op_that_reads_it():
+    """The thread that finishes the loop runs the dot first, and reports the loop's end last."""
+
+    def event(name, start, end, **stats):
+        return SimpleNamespace(name=name, start_ns=start * 1e9, end_ns=end * 1e9, stats=stats)
+
+    caller = [event("loop", 1, 2, hlo_op="loop", _p=7)]
+    worker = [
+        event("ThreadpoolListener::StartRegion", 1, 1),
+        event("dot", 3, 9, hlo_op="dot", _p=8),
+        event("end: dot", 9, 9, _c=8),
+        event("end: loop", 9, 9, _c=7),
+        event("ThreadpoolListener::StopRegion", 9, 9),
+    ]
+    plane = SimpleNamespace(lines=[SimpleNamespace(events=line) for line in (caller, worker)])
+    assert _spans(SimpleNamespace(planes=[plane])) == [Span("loop", 1, 3), Span("dot", 3, 9)]
 
 
 @torch.library.custom_op("profiled::twice", mutates_args=())
