@@ -32,11 +32,16 @@ def test_values_and_gradients(height, width, padding):
     check(lambda x, w: F.conv2d(x, w, padding=padding), x, weight, grad=True, rtol=1e-4, atol=2e-4)
 
 
-def test_it_rounds_no_worse_than_eager():
+def test_it_rounds_about_as_eager_does():
+    """With AVX-512, eager's own error differs 3.5 times between its two memory formats."""
     x, weight = operands(channels=256)
     x = x.relu()
     exact = same_size(x.double(), weight.double())
-    ours, eagers = ((f(x, weight) - exact).norm() for f in (on_xla(same_size), same_size))
+    formats = x, x.contiguous(memory_format=torch.channels_last)
+    ours, eagers = (
+        max((f(each, weight) - exact).norm() for each in formats)
+        for f in (on_xla(same_size), same_size)
+    )
     assert ours < 2 * eagers
 
 

@@ -1,8 +1,8 @@
 """A 3x3 convolution by Winograd's F(2x2, 3x3): 16 products for four outputs, in place of 36.
 
-Its factors are 0, 1/2 and 1, so it rounds no worse than the direct sum. But it subtracts
-neighbours, which would turn an infinity into NaN: a result that is not finite is computed again,
-directly.
+Its factors are 0, 1/2 and 1, so its error is at most about twice the direct sum's. But it
+subtracts neighbours, which would turn an infinity into NaN: a result that is not finite is computed
+again, directly.
 """
 
 import math
