@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -100,6 +101,14 @@ def test_saturation_and_exact_values(dtype):
     twos = torch.tensor([2.0**k for k in range(-126, 128)], dtype=dtype)
     tens = torch.tensor([10.0**k for k in range(-37, 39)], dtype=dtype)
     check(limits, torch.arange(0, 40, 1 / 16, dtype=dtype), twos, tens, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [100, 5000])
+def test_a_reciprocal_root_is_the_quotient_of_one_and_the_root(dtype, count):
+    x = torch.randn(count, dtype=dtype).exp()
+    want = 1 / torch.from_numpy(np.sqrt(x.numpy()))
+    assert all(torch.equal(got, want) for got in on_xla(lambda x: (x.rsqrt(), x**-0.5))(x))
 
 
 def test_lgamma_keeps_its_digits_near_its_zeros():

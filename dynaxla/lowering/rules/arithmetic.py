@@ -156,6 +156,11 @@ def power(base: Value, exponent: Value) -> Value:
     return _integer_power(base, exponent) if base.dtype.is_integer else hlo.power(base, exponent)
 
 
+@hlo.overridable
+def reciprocal_root(x: Value) -> Value:
+    return hlo.rsqrt(x)
+
+
 @pointwise(aten.pow.Tensor_Scalar)
 def power_of_number(base: Value, exponent: Value) -> Value:
     known = literal(exponent)
@@ -167,7 +172,7 @@ def power_of_number(base: Value, exponent: Value) -> Value:
         if known in (-1, -2):
             return 1 / base if known == -1 else 1 / (base * base)
         if known in (0.5, -0.5):
-            return hlo.sqrt(base) if known == 0.5 else hlo.rsqrt(base)
+            return hlo.sqrt(base) if known == 0.5 else reciprocal_root(base)
     return power(base, exponent)
 
 

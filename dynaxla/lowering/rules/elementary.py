@@ -9,7 +9,7 @@ from dynaxla.errors import require
 from dynaxla.hlo import Value
 from dynaxla.lowering import numerics, transcendental
 from dynaxla.lowering.arguments import aten
-from dynaxla.lowering.rules.arithmetic import truncate
+from dynaxla.lowering.rules.arithmetic import reciprocal_root, truncate
 from dynaxla.lowering.table import Op, pointwise, rule
 
 _DIRECT = {
@@ -17,7 +17,6 @@ _DIRECT = {
     aten.expm1: "exponential_minus_one",
     aten.log: "log",
     aten.sqrt: "sqrt",
-    aten.rsqrt: "rsqrt",
     aten.sin: "sine",
     aten.cos: "cosine",
     aten.tan: "tan",
@@ -45,6 +44,7 @@ _ONLY_COMPLEX_IS_DIRECT = {
 for _op, _forms in _ONLY_COMPLEX_IS_DIRECT.items():
     pointwise(_op.default)(functools.partial(_by_kind, *_forms))
 
+pointwise(aten.rsqrt.default)(reciprocal_root)
 pointwise(aten.atan2.default, floats_only=True)(hlo.atan2)
 pointwise(aten.erf.default, floats_only=True)(transcendental.erf)
 pointwise(aten.erfc.default, floats_only=True)(transcendental.erfc)

@@ -136,10 +136,10 @@ def power_of_two(x: Value) -> Value:
     return result
 
 
-@_of_float32(aten.rsqrt.default)
-def reciprocal_root(x: Value) -> Value:
-    """As eager computes it. XLA's own refines an estimate, which takes several times as long."""
-    return 1 / numerics.opaque(hlo.sqrt(x))
+@arithmetic.reciprocal_root.on("cpu")
+def inverse_of_root(x: Value) -> Value:
+    """As eager computes it. XLA's own refines an estimate, which differs between processors."""
+    return 1 / numerics.opaque(hlo.sqrt(x)) if x.dtype.is_float else hlo.rsqrt(x)
 
 
 # Below this, float64 tells a quotient of two float32 from the next whole number, and holds the
