@@ -31,7 +31,9 @@ def _spans(data: Any) -> list[Span]:
 
     The task that finishes it first runs all that was waiting for it, and only then reports the end.
     """
-    origin, begun, ended = 0.0, [], {}
+    origin = 0.0
+    begun: list[tuple[str, float, float, int]] = []
+    ended: dict[int | None, float] = {}
     for line in (line for plane in data.planes for line in plane.lines):
         first_of_task, last_to_end = len(begun), None
         for event in line.events:
