@@ -23,6 +23,7 @@ LAYERS = [
     {"compiler"},
     {"runtime"},
     {"diagnostics"},
+    {"portable"},
     {"backend", "warming", "bundles"},
     {"interop"},
     {"cli"},
@@ -55,6 +56,11 @@ def test_each_layer_imports_only_from_those_before_it():
         if name.startswith("dynaxla.") and LEVEL.get(name.split(".")[1], 0) > LEVEL[part_of(path)]
     ]
     assert not upward
+
+
+def test_interop_and_bundles_do_not_know_each_other():
+    names = {name for path in MODULES if part_of(path) == "interop" for name in imports(path)}
+    assert not [name for name in names if name.startswith("dynaxla.bundles")]
 
 
 def test_builder_knows_nothing_of_torch():

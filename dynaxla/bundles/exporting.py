@@ -1,6 +1,5 @@
 """Export a model: trace it, lower it, and describe in a signature how to call the result."""
 
-import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -18,22 +17,17 @@ from dynaxla.bundles.bundle import Bundle
 from dynaxla.bundles.errors import BundleError
 from dynaxla.bundles.expressions import Expression, encode_floats
 from dynaxla.compat import exported
+from dynaxla.frontend.decompositions import decompositions
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import TensorType, Var
 from dynaxla.lowering.promotion import NUMBER_TYPES
 from dynaxla.lowering.segment import StaysExact
+from dynaxla.lowering.table import RULES
 from dynaxla.passes.padding import with_exact
+from dynaxla.portable.modules import as_module
+from dynaxla.portable.planning import plan_for
 
 Spec = dict[str, Any]
-
-
-class _Function(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.forward = function
-        if inspect.isbuiltin(function):
-            # torch.export wants a signature.
-            self.forward = lambda *args, **kwargs: function(*args, **kwargs)
 
 
 def _distinct(examples: Any) -> Any:
@@ -71,15 +65,20 @@ def export(
         return _Exporter(model, "program", {}).bundle(buckets)
     if not callable(model):
         raise BundleError(f"cannot export a {type(model).__name__}; give a module or a function")
-    model = exported.uncompiled(model)
-    module = model if isinstance(model, torch.nn.Module) else _Function(model)
+    module, name = as_module(model)
     examples = tuple(args), dict(kwargs or {})
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *examples)
     with torch.no_grad():
         program = torch.export.export(module, *_distinct(examples), dynamic_shapes=dynamic_shapes)
-    name = getattr(model, "__name__", type(model).__name__)
     return _Exporter(program, name, bucketing.dim_names(module, dynamic_shapes)).bundle(buckets)
+
+
+def _decomposed(program: ExportedProgram) -> ExportedProgram:
+    """Into the functional ops that AOTAutograd would give the backend."""
+    return exported.without_effect_tokens(
+        program.run_decompositions(exported.composite_decompositions(RULES) | decompositions())
+    )
 
 
 def _dtype_name(dtype: torch.dtype) -> str:
@@ -105,8 +104,8 @@ class _Exporter:
         self.lowest = exported.lowest_sizes(program)
         self.positional, self.keywords = _parameters(program)
         self.returns = trees.describe(program.call_spec.out_spec, itertools.count())
-        self.program = programs.decompose(program)
-        self.plan = programs.plan_for(self.program.graph_module, name)
+        self.program = _decomposed(program)
+        self.plan = plan_for(self.program.graph_module, name, "export")
         [self.segment] = self.plan.segments
         self.weights: dict[str, torch.Tensor] = {}
         self.weight_names: dict[Any, str] = {}

@@ -13,10 +13,10 @@ from jax.interpreters import batching
 from torch.fx import GraphModule
 
 from dynaxla import targets
-from dynaxla.bundles import programs
 from dynaxla.compat import jax_modules
 from dynaxla.interop.tracing import JAX_TYPES
 from dynaxla.ir.plan import Sizing, Var
+from dynaxla.portable import planning
 
 _module_p = jax.extend.core.Primitive("dynaxla_module")
 _module_p.multiple_results = True
@@ -69,11 +69,9 @@ class Program:
     """Takes the graph's inputs and gives its outputs, of which the first `returned` are results."""
 
     def __init__(self, graph: GraphModule, name: str, returned: int | None = None) -> None:
-        self.plan = programs.plan_for(graph, name)
+        self.plan = planning.plan_for(graph, name, "convert")
         [self.segment] = self.plan.segments
-        target = targets.named(self.segment.target)
-        settings = target.settings(self.plan.settings, target.unguarded())
-        self.module = target.lower(self.segment, Sizing(), settings)
+        self.module = planning.lower(self.segment, Sizing(), self.plan.settings)
         self.constants = {var: to_numpy(value) for var, value in self.plan.constants.items()}
         self.drawing = {node.seed: node for node in self.segment.nodes if node.seed is not None}
         self.results = self.plan.graph.outputs[:returned]

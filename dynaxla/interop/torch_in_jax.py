@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from dynaxla.compat import aot_split, exported
+from dynaxla.compat import aot_split
 from dynaxla.errors import DynaxlaWarning
 from dynaxla.frontend.decompositions import decompositions
 from dynaxla.interop import captures, trees
-from dynaxla.interop.functions import Recent, label_of
+from dynaxla.interop.functions import Recent
 from dynaxla.interop.programs import Program, to_numpy
 from dynaxla.interop.tracing import DOUBLES, JAX_TYPES, LONGS, TORCH_TYPES, ArrayType, Types
+from dynaxla.portable.modules import as_module
 
 
 @jax.tree_util.register_pytree_node_class
@@ -76,8 +77,8 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 class _Source:
     """The module as it was when it was converted: its buffers, and which parts were training."""
 
-    def __init__(self, module: torch.nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: torch.nn.Module, name: str) -> None:
+        self.module, self.name = module, name
         self.parameters = {name: ArrayType.of(p) for name, p in module.named_parameters()}
         self.trained = [p.requires_grad for p in module.parameters()]
         self.buffers = {name: to_numpy(buffer) for name, buffer in module.named_buffers()}
@@ -120,7 +121,7 @@ class _Specialized:
     def __init__(
         self, source: _Source, skeleton: trees.Skeleton, constants: Sequence[Any], inputs: Types
     ) -> None:
-        self.name = label_of(getattr(source.module, "function", source.module))
+        self.name = source.name
         self.has_gradient: list[bool] = []
         self.structure: Any = None
 
@@ -188,9 +189,8 @@ def _needs_x64(array: Any, dtype: torch.dtype, name: str) -> bool:
 
 
 class _Apply:
-    def __init__(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        self.source = _Source(module)
-        self.__name__ = label_of(getattr(module, "function", module))
+    def __init__(self, source: _Source, args: Any, kwargs: Any) -> None:
+        self.source, self.__name__ = source, source.name
         self._specialized = Recent()
         tensors: list[Any] = []
         constants: list[Any] = []
@@ -241,12 +241,6 @@ class _Apply:
             return specialized([*given[:count], *source.buffers.values(), *given[count:]], rng)
 
 
-class _Function(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.function = self.forward = function
-
-
 def to_jax(
     module: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
 ) -> tuple[dict[str, jax.Array], Callable[..., Any]]:
@@ -258,9 +252,8 @@ def to_jax(
     """
     if not callable(module):
         raise TypeError(f"to_jax takes a module or a function, not {type(module).__name__}")
-    module = exported.uncompiled(module)
-    module = module if isinstance(module, torch.nn.Module) else _Function(module)
+    module, name = as_module(module)
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
-    apply = _Apply(module, args, dict(sorted((kwargs or {}).items())))
+    apply = _Apply(_Source(module, name), args, dict(sorted((kwargs or {}).items())))
     with jax.enable_x64(True):
         return {name: jnp.asarray(to_numpy(p)) for name, p in module.named_parameters()}, apply

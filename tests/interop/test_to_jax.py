@@ -110,5 +110,5 @@ def test_a_function_under_vmap_and_what_has_no_rule():
     close(jax.vmap(jax.grad(apply, 1), (None, 0))(params, jnp.asarray(x.numpy())), want)
     with pytest.raises(dynaxla.DynaxlaError, match="branches on a tensor's value"):
         dynaxla.to_jax(lambda x: x if x.sum() > 0 else -x, (x,))
-    with pytest.raises(dynaxla.FallbackError, match="linalg_eig"):
+    with pytest.raises(dynaxla.FallbackError, match=r"cannot convert aten\.linalg_eig"):
         dynaxla.to_jax(torch.linalg.eig, (torch.eye(2),))

@@ -1,0 +1,1 @@
+"""From a torch function to plain StableHLO, which `export` and `to_jax` share."""
