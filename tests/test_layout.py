@@ -16,7 +16,7 @@ LAYERS = [
     {"ir"},
     {"hlo"},
     {"lowering"},
-    {"targets"},
+    {"targets", "devices"},
     {"frontend"},
     {"passes"},
     {"cache"},

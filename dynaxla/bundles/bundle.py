@@ -16,6 +16,7 @@ from dynaxla.compiler import executables
 from dynaxla.compiler.executables import Executable
 from dynaxla.compiler.once import BuiltOnce
 from dynaxla.compiler.records import ExecutableRecord, Variant
+from dynaxla.devices import forks
 from dynaxla.errors import CompilationError
 from dynaxla.ir.plan import Sizing
 from dynaxla.lowering.table import PORTABLE
@@ -23,7 +24,6 @@ from dynaxla.runtime import transfer
 from dynaxla.runtime.launch import CheckFailed, Unloaded, launch
 from dynaxla.runtime.transfer import BufferSpec, Link
 from dynaxla.settings import Settings
-from dynaxla.targets import forks
 
 Sizes = Mapping[str, int]
 

@@ -13,8 +13,8 @@ from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from dynaxla.compiler import pacing
+from dynaxla.devices import forks
 from dynaxla.errors import DynaxlaWarning
-from dynaxla.targets import forks
 
 
 class _Job(NamedTuple):

@@ -12,8 +12,8 @@ from pathlib import Path
 from dynaxla import hlo
 from dynaxla.compat import xla
 from dynaxla.compiler.records import ExecutableRecord
+from dynaxla.devices import forks
 from dynaxla.options import executable_limit
-from dynaxla.targets import forks
 
 clock = itertools.count()
 

@@ -8,13 +8,13 @@ import torch
 
 from dynaxla import hlo, targets
 from dynaxla.compat import xla
+from dynaxla.devices import forks
 from dynaxla.errors import DynaxlaError
 from dynaxla.interop.functions import Function
 from dynaxla.interop.tracing import ArrayType, Trace
 from dynaxla.lowering.promotion import HLO_TYPES
 from dynaxla.runtime import transfer
 from dynaxla.settings import Settings
-from dynaxla.targets import forks
 
 _executables: weakref.WeakKeyDictionary[Trace, dict[Any, Any]] = weakref.WeakKeyDictionary()
 

@@ -14,13 +14,13 @@ from dynaxla.compat.tensors import address_of
 from dynaxla.compiler import background, warming
 from dynaxla.compiler.records import GraphRecord, PlanRecord
 from dynaxla.compiler.service import Observer, SegmentCompiler
+from dynaxla.devices import forks
 from dynaxla.ir.plan import Node, Plan, Segment, TensorType
 from dynaxla.runtime import aten, weights
 from dynaxla.runtime.aten import Slots, Step
 from dynaxla.runtime.integers import range_checked
 from dynaxla.runtime.remote import runner_type
 from dynaxla.runtime.segment import SegmentRunner
-from dynaxla.targets import forks
 
 # A smaller segment compiles too quickly for a head start to matter.
 _NODES_WORTH_PREFETCHING = 200

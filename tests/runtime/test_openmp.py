@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from dynaxla.targets.cpu import openmp
+from dynaxla.devices import openmp
 from tests.helpers import on_xla
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it lists threads in /proc")

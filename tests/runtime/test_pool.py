@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import dynaxla
-from dynaxla.targets.cpu import heap
+from dynaxla.devices import pool as heap
 from tests.helpers import on_xla
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is in glibc's heap")

@@ -11,21 +11,19 @@ import torch
 
 from dynaxla.compat import xla
 from dynaxla.compat.tensors import float32_precision
+from dynaxla.devices import forks, openmp, pool
 from dynaxla.hlo.graph import Block
 from dynaxla.ir.plan import Node, Plan
 from dynaxla.ir.sizes import Shape
 from dynaxla.lowering.all_rules import import_modules
 from dynaxla.settings import Settings
-from dynaxla.targets import forks
 from dynaxla.targets.base import CostModel, Target
 from dynaxla.targets.cpu import (
     delegation,
     folding,
     fusion,
-    heap,
     host,
     narrow,
-    openmp,
     rules,
     scheduling,
     transposes,
@@ -121,18 +119,18 @@ class CPU(Target):
     def pooled_buffers(
         self, loaded: xla.LoadedExecutable, results: Sequence[xla.Buffer]
     ) -> list[int]:
-        heap.note_new_executable()
+        pool.note_new_executable()
         sizes = [
             *(r.nbytes for r in results),
             loaded.get_compiled_memory_stats().temp_size_in_bytes,
         ]
-        return [size for size in sizes if size >= heap.SMALLEST_BUFFER]
+        return [size for size in sizes if size >= pool.SMALLEST_BUFFER]
 
     def reserve_memory(self, buffers: Sequence[int]) -> None:
-        heap.reserve(buffers)
+        pool.reserve(buffers)
 
     def make_room(self) -> bool:
-        return heap.release()
+        return pool.release()
 
     def rng_state(self, device: str) -> torch.Tensor:
         return torch.get_rng_state()

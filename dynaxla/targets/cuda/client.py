@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from dynaxla.compat import cuda_plugin, xla
+from dynaxla.devices import forks
 from dynaxla.errors import DynaxlaError
-from dynaxla.targets import forks
 
 # XLA would take three quarters of each GPU at once, and never more. It shares them with torch.
 _POOL = {"preallocate": False, "memory_fraction": 0.95}

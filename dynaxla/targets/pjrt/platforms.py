@@ -8,11 +8,11 @@ import torch
 
 from dynaxla.compat import pjrt, xla
 from dynaxla.compat.tensors import float32_precision
+from dynaxla.devices import forks
 from dynaxla.errors import DynaxlaError, require
 from dynaxla.ir.plan import Node, SymbolInfo, TensorType
 from dynaxla.lowering.table import PORTABLE
 from dynaxla.settings import Settings
-from dynaxla.targets import forks
 from dynaxla.targets.base import CostModel, Target
 from dynaxla.targets.cuda import client as cuda
 

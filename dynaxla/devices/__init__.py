@@ -1,0 +1,1 @@
+"""Where executables run: clients, transfer, streams, the pool and forks."""
