@@ -17,6 +17,10 @@ from dynaxla.errors import (
 )
 from dynaxla.events import reset_stats, stats
 
+# Python binds a subpackage's name when it first loads it. Loading it here, before the function
+# takes that name, means that no later import can take the name back.
+from dynaxla.warmup import warmup
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -52,7 +56,6 @@ _NEED_TORCH = {
     "register_lowering": "dynaxla.interop.user_rules",
     "to_jax": "dynaxla.interop.torch_in_jax",
     "wait": "dynaxla.compiler.background",
-    "warmup": "dynaxla.warming.warm_up",
 }
 
 

@@ -24,7 +24,7 @@ LAYERS = [
     {"runtime"},
     {"diagnostics"},
     {"portable"},
-    {"backend", "warming", "bundles"},
+    {"backend", "warmup", "bundles"},
     {"interop"},
     {"cli"},
     {"__init__", "__main__"},

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from dynaxla.compat.operators import operator_of, torch_decompositions
 from dynaxla.compat.symbolic import check_index
+from dynaxla.frontend.shape_corrections import TRACING_CORRECTIONS
 from dynaxla.lowering import all_rules  # noqa: F401
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.table import RULES, USER_RULES
-from dynaxla.targets.cpu.tracing import TRACING_CORRECTIONS
 
 _FROM_TORCH = [
     aten._chunk_cat,

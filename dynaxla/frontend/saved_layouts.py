@@ -11,9 +11,9 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from dynaxla.compat import symbolic
+from dynaxla.frontend.shape_corrections import CHANNELS_LAST
 from dynaxla.ir import layout
 from dynaxla.ir.traced_types import is_strided
-from dynaxla.targets.cpu.tracing import CHANNELS_LAST
 
 aten = torch.ops.aten
 

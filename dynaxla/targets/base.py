@@ -65,6 +65,8 @@ class Target:
     """For a module with code from elsewhere, which does not avoid XLA's traps as our rules do."""
     alignment: ClassVar[int] = 0
     """If not zero, XLA reads host memory in place where it starts at a multiple of this."""
+    needs_shape_corrections: ClassVar[bool] = False
+    """Whether ATen's kernels here differ from tracing as frontend/shape_corrections.py lists."""
 
     def flags(self, settings: Settings) -> dict[str, Any]:
         # Otherwise XLA skips the rounding to bfloat16 between ops.

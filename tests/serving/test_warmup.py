@@ -1,6 +1,7 @@
 """dynaxla.warmup."""
 
 import itertools
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -117,3 +118,16 @@ def test_threads_that_call_at_once_find_every_graph():
         sys.setswitchinterval(interval)
     stats = dynaxla.stats()
     assert (stats.graphs, stats.xla_compiles, stats.executions) == (0, 0, 3600)
+
+
+@pytest.mark.parametrize("first", ["dynaxla", "dynaxla.warmup", "dynaxla.warmup.grid"])
+def test_the_function_keeps_its_name_whenever_its_subpackage_is_imported(first):
+    code = f"""
+import {first}
+assert callable(dynaxla.warmup)
+import dynaxla.warmup.grid
+from dynaxla.warmup import grid
+from dynaxla import warmup
+assert callable(warmup) and warmup is dynaxla.warmup
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -63,6 +63,7 @@ def _device(threads: int) -> xla.Device:
 
 class CPU(Target):
     name = rules = "cpu"
+    needs_shape_corrections = True
     # A modest processor with a few cores.
     cost_model = CostModel(flops=100e9, weight_bytes=10e9, activation_bytes=30e9)
     hlo_passes: Sequence[Callable[[Block], None]] = (

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from dynaxla import targets
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.rules.bags import SUM
 
@@ -29,8 +30,13 @@ def _rises(x: Tensor, order: list[int]) -> bool:
     )
 
 
+def _is_mispredicted(x: Tensor) -> bool:
+    target = targets.NATIVE.get(x.device.type)
+    return target is not None and target.needs_shape_corrections
+
+
 def _is_permuted(x: Tensor) -> bool:
-    return x.device.type == "cpu" and _rises(x, list(range(x.ndim)))
+    return _is_mispredicted(x) and _rises(x, list(range(x.ndim)))
 
 
 def _is_channels_last(x: Tensor) -> bool:
@@ -74,7 +80,7 @@ def _bags_without_gradient(
     padding_index: int = -1,
 ) -> Any:
     """Tracing gives the by-products other lengths than the CPU's kernel does."""
-    if table.device.type != "cpu":
+    if not _is_mispredicted(table):
         return NotImplemented
     options = scale_by_frequency, mode, sparse, weights, include_last_offset, padding_index
     result, bag_of_id, counts, winners = aten._embedding_bag(table, ids, offsets, *options)

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from fractions import Fraction
 
 from dynaxla.compiler.warming import Visit
-from dynaxla.warming.grid import Point
+from dynaxla.warmup.grid import Point
 
 Values = tuple[int, ...]
 Row = list[Fraction | int]

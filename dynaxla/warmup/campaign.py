@@ -7,7 +7,6 @@ import random
 import time
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from rich import progress
@@ -19,9 +18,9 @@ from dynaxla.compiler import background, records, warming
 from dynaxla.diagnostics import text
 from dynaxla.errors import DynaxlaWarning
 from dynaxla.options import executable_limit
-from dynaxla.warming import grid
-from dynaxla.warming.forecast import Forecast
-from dynaxla.warming.grid import Point
+from dynaxla.warmup import WarmUp, grid
+from dynaxla.warmup.forecast import Forecast
+from dynaxla.warmup.grid import Point
 
 # Every bucket is paid for up front, and their numbers on each axis multiply.
 _SLOWDOWN_ON_ONE_AXIS = 1.5
@@ -30,17 +29,6 @@ _SPOT_CHECKS = 2
 _MOST_CALLS = 2048
 # Sizes 0 and 1 double the graphs with each axis, which soon passes torch's default limit of 8.
 _GRAPHS_PER_FUNCTION = 64
-
-
-@dataclass(frozen=True)
-class WarmUp:
-    """What `warmup` did."""
-
-    calls: int
-    graphs: int
-    xla_compiles: int
-    disk_hits: int
-    seconds: float
 
 
 def _span(name: str, given: Any) -> range:
@@ -177,14 +165,7 @@ def _bar() -> progress.Progress:
     )
 
 
-def warmup(call: Callable[..., Any], /, **ranges: tuple[int, int]) -> WarmUp:
-    """Compile all that ``call(**sizes)`` needs for any sizes in `ranges`, ends included::
-
-        warmup(lambda batch, n: fast(torch.ones(batch, n)), batch=(1, 8), n=(1, 512))
-
-    `call` is really called, a few times for each graph and once for each bucket, in this thread.
-    It must call as the real callers will: with their dtypes, and their ``no_grad``.
-    """
+def run(call: Callable[..., Any], ranges: Mapping[str, tuple[int, int]]) -> WarmUp:
     _check_signature(call, ranges)
     spans = {name: _span(name, given) for name, given in ranges.items()}
     before, start = events.stats(), time.perf_counter()
