@@ -11,7 +11,7 @@ import torch
 
 from dynaxla.compat.operators import Operator
 from dynaxla.ir import sizes, traits
-from dynaxla.ir.freezing import Freezable
+from dynaxla.ir.read_only import Freezable
 from dynaxla.ir.sizes import Dim, Shape, Size
 from dynaxla.ir.traits import Traits
 from dynaxla.settings import Settings

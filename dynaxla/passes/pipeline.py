@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from dynaxla import targets
 from dynaxla.ir import verifier
-from dynaxla.ir.freezing import freeze
 from dynaxla.ir.plan import Plan
+from dynaxla.ir.read_only import make_read_only
 from dynaxla.options import Options
 from dynaxla.passes import (
     costs,
@@ -74,4 +74,4 @@ def run(plan: Plan, options: Options) -> Plan:
         if verifies:
             _verify(plan, f"{each.__module__}.{each.__name__}")
     log.debug("%s", plan)
-    return freeze(plan)
+    return make_read_only(plan)

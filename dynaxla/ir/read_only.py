@@ -7,7 +7,7 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 
 class Freezable:
-    """A record that passes may change, until `freeze` has reached it.
+    """A record that passes may change, until `make_read_only` has reached it.
 
     `dataclasses.replace` gives a copy whose own fields can be set again.
     """
@@ -28,17 +28,21 @@ class Freezable:
             raise dataclasses.FrozenInstanceError(f"cannot change {where} in a finished Plan")
 
 
-def freeze(value: Any) -> Any:
-    """Freeze every record that `value` reaches, in place. Lists and dicts are replaced."""
+def make_read_only(value: Any) -> Any:
+    """Lock every record that `value` reaches, in place. Lists and dicts are replaced."""
     kind = type(value)
     if isinstance(value, Freezable):
         if not value._is_frozen:
             fields = vars(value)
-            fields.update({name: freeze(field) for name, field in fields.items()}, _is_frozen=True)
+            fields.update(
+                {name: make_read_only(field) for name, field in fields.items()}, _is_frozen=True
+            )
     elif kind in (list, immutable_list):
-        return immutable_list(map(freeze, value))
+        return immutable_list(map(make_read_only, value))
     elif kind is tuple:
-        return tuple(map(freeze, value))
+        return tuple(map(make_read_only, value))
     elif kind in (dict, immutable_dict):
-        return immutable_dict({freeze(key): freeze(item) for key, item in value.items()})
+        return immutable_dict(
+            {make_read_only(key): make_read_only(item) for key, item in value.items()}
+        )
     return value
