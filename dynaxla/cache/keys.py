@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 import dynaxla
+from dynaxla import pacing
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo, TensorType, Var
 from dynaxla.lowering import table
@@ -72,6 +73,7 @@ class _Walk:
         if value is None or isinstance(value, int | float | str | sizes.Size | enum.Enum):
             return repr(value)
         if isinstance(value, Var):
+            pacing.give_way()
             if value not in self.numbers:
                 self.numbers[value] = len(self.numbers)
                 self.types.append(repr(value.type))

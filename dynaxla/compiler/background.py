@@ -9,10 +9,10 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import NamedTuple
 
-from dynaxla.compiler import pacing
+from dynaxla import pacing
 from dynaxla.devices import forks
 from dynaxla.errors import DynaxlaWarning
 
@@ -21,13 +21,24 @@ class _Job(NamedTuple):
     work: Callable[[], object]
     context: contextvars.Context
     """torch keeps its settings there."""
-    owner: Hashable
     ended: Callable[[], object]
 
 
-failures: dict[Hashable, Exception] = {}
-"""By owner, what has gone wrong and is yet to be raised."""
+class Failure:
+    """The error of a job. Whoever asked for the job keeps it, and raises it at the next chance."""
 
+    def __init__(self, error: BaseException) -> None:
+        error.add_note("This compilation ran in the background, for an earlier call.")
+        self._error, self._key = error, object()
+        _unraised[self._key] = str(error)
+
+    def take(self) -> BaseException:
+        _unraised.pop(self._key, None)
+        return self._error
+
+
+_unraised: dict[object, str] = {}
+"""For the warning at exit."""
 _changed = threading.Condition()
 _jobs: deque[_Job] = deque()
 _worker: threading.Thread | None = None
@@ -36,17 +47,15 @@ _is_closed = False
 _forking: set[int] = set()
 
 
-def submit(
-    work: Callable[[], object], owner: Hashable, ended: Callable[[], object] = lambda: None
-) -> None:
-    """Have `work` done. `ended` is called afterwards, or when the job is dropped."""
+def submit(work: Callable[[], object], ended: Callable[[], object] = lambda: None) -> None:
+    """Have `work` done, which keeps its own errors. `ended` follows, also if the job is dropped."""
     global _worker
     # A child forked from now on would wait for jobs that it does not have.
     forks.note_xla_started()
     with _changed:
         if _is_closed:
             return
-        _jobs.append(_Job(work, contextvars.copy_context(), owner, ended))
+        _jobs.append(_Job(work, contextvars.copy_context(), ended))
         if _worker is None or not _worker.is_alive():
             # A daemon, or Python would work off the whole queue before it runs `_close`.
             _worker = threading.Thread(target=_work, name="dynaxla compiler", daemon=True)
@@ -68,26 +77,17 @@ def _next_job() -> _Job | None:
 
 
 def _work() -> None:
+    pacing.take_turns()
     while job := _next_job():
-        try:
-            with pacing.giving_way():
-                job.context.run(job.work)
-        except Exception as error:
-            failures.setdefault(job.owner, error)
+        job.context.run(job.work)
         job.ended()
-
-
-def raise_failure_of(owner: Hashable) -> None:
-    if (error := failures.pop(owner, None)) is not None:
-        error.add_note("This compilation ran in the background, for an earlier call.")
-        raise error
 
 
 def wait(timeout: float | None = None) -> bool:
     """Wait until nothing is compiling in the background, or for at most `timeout` seconds.
 
     Returns whether the queue is empty. A compilation that failed is raised by the next call of its
-    function, not here.
+    graph that finds no executable, not here.
     """
     if timeout is not None and not timeout >= 0:
         raise ValueError(f"timeout must be None or a number of seconds from 0 up, not {timeout!r}")
@@ -108,7 +108,7 @@ def forget() -> None:
     """For when Dynamo is reset: none of the graphs will be called again."""
     _drop_jobs()
     wait()
-    failures.clear()
+    _unraised.clear()
 
 
 @atexit.register
@@ -121,7 +121,7 @@ def _close() -> None:
         wait()
     except KeyboardInterrupt:
         _die_of_interrupt()
-    for error in failures.values():
+    for error in _unraised.values():
         message = f"a compilation failed in the background, and no later call raised it: {error}"
         warnings.warn(message, DynaxlaWarning, stacklevel=1)
 
@@ -153,7 +153,7 @@ def _after_fork_in_child() -> None:
     _changed, _worker, _is_busy = threading.Condition(), None, False
     _forking.clear()
     _jobs.clear()
-    failures.clear()
+    _unraised.clear()
 
 
 forks.keep_alive.append(lambda: list(_jobs))

@@ -48,10 +48,12 @@ class SegmentCompiler:
         graph: GraphRecord | None = None,
     ) -> None:
         """Without a `graph` that it belongs to, every call waits for its executable."""
-        self._function = graph and graph.function
         # To verify ATen against itself would prove nothing.
         self._waits = graph is None or options.compile == "blocking" or options.verify
         self._failed: set[Variant] = set()
+        self._missed: set[Variant] = set()
+        """Those in the queue that a call has had to do without."""
+        self._failure: background.Failure | None = None
         self.record = SegmentRecord(segment)
         self.options = options
         self._observer = observer
@@ -70,6 +72,10 @@ class SegmentCompiler:
 
     def offer(self, values: Values, threads: int, settings: Settings) -> Offer:
         """What is to serve a call now. Whether this waits for XLA depends on the options."""
+        # Whatever the sizes, or calls whose sizes never repeat would stay in ATen unnoticed.
+        if failure := self._failure:
+            self._failure = None
+            raise failure.take()
         variant = self._choose(values, threads, settings)
         # What failed once is tried again by each call that needs it, which so gets the error.
         if self._waits or warming.probe.get() or variant in self._failed:
@@ -77,7 +83,8 @@ class SegmentCompiler:
         loaded = self._executables.loaded()
         if variant in loaded:
             return Offer(loaded[variant], True)
-        self._enqueue(variant, values, is_needed=True)
+        self._missed.add(variant)
+        self._enqueue(variant, values)
         with self._ladder_lock:
             larger = self._ladder.stand_in(self._sizes(values), _sizings(loaded, threads, settings))
         return Offer(loaded[Variant(larger, threads, settings)] if larger else None, False)
@@ -86,7 +93,7 @@ class SegmentCompiler:
         """Start on what a call will probably need. If that fails, the call will find out."""
         variant = self._choose(values, threads, settings)
         if variant not in self._failed and variant not in self._executables.loaded():
-            self._enqueue(variant, values, is_needed=False)
+            self._enqueue(variant, values)
 
     def has_ready(self, values: Values, threads: int, settings: Settings) -> bool:
         return self._choose(values, threads, settings) in self._executables.loaded()
@@ -137,25 +144,26 @@ class SegmentCompiler:
                     self.record.segment = self._ladder.segment = with_exact(self.segment, needed)
             variant = self._choose(values, variant.threads, variant.settings)
 
-    def _enqueue(self, variant: Variant, values: Values, is_needed: bool) -> None:
+    def _enqueue(self, variant: Variant, values: Values) -> None:
         def work() -> None:
             try:
                 self._obtain(variant, values)
-            except Exception:
+            except BaseException as error:
                 self._failed.add(variant)
-                if is_needed:
-                    raise
+                if variant in self._missed and not self._failure:
+                    self._failure = background.Failure(error)
 
         def ended() -> None:
             with self._ladder_lock:
                 self.record.queued.discard(variant)
+                self._missed.discard(variant)
 
         with self._ladder_lock:
             if variant in self.record.queued:
                 return
             self.record.queued.add(variant)
         try:
-            background.submit(work, self._function, ended)
+            background.submit(work, ended)
         except BaseException:
             ended()
             raise

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeAlias
 
+from dynaxla import pacing
 from dynaxla.errors import Unsupported
 from dynaxla.hlo import axes
 from dynaxla.hlo.dtypes import DType
@@ -185,6 +186,7 @@ def emit_many(
 
     A bare `name` is in the stablehlo dialect.
     """
+    pacing.give_way()
     current = builder()
     op = Instruction(name, operands, attributes, regions, (), current.location, detail)
     op.results = results = [Value(op, i, shape, dtype) for i, (shape, dtype) in enumerate(types)]

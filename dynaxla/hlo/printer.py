@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from dynaxla import pacing
 from dynaxla.hlo.graph import Block, Function, Instruction, Value
 
 
@@ -30,6 +31,7 @@ def live_ops(block: Block) -> set[Instruction]:
     live: set[Instruction] = set()
     pending = [value.op for value in block.results]
     while pending:
+        pacing.give_way()
         op = pending.pop()
         if op not in live:
             live.add(op)
@@ -84,6 +86,7 @@ class _Printer:
                     self.lines.append(callee.body)
 
     def op(self, op: Instruction, indent: str) -> None:
+        pacing.give_way()
         if isinstance(op.detail, Function):
             self.callees[op.detail.name] = op.detail
         name = _qualified(op.name)

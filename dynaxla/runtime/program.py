@@ -11,7 +11,7 @@ from dynaxla import events, targets
 from dynaxla.compat.forward_ad import has_tangents
 from dynaxla.compat.observers import profiler_is_on
 from dynaxla.compat.tensors import address_of
-from dynaxla.compiler import background, warming
+from dynaxla.compiler import warming
 from dynaxla.compiler.records import GraphRecord, PlanRecord
 from dynaxla.compiler.service import Observer, SegmentCompiler
 from dynaxla.devices import forks
@@ -125,8 +125,6 @@ class Program:
             # Dynamo builds its guards after the backend has returned, and then makes this call.
             self.graph.seconds = time.time() - self.graph.started
         self.record.calls += 1
-        if background.failures:
-            background.raise_failure_of(self.graph.function)
         if has_tangents(slots) and self.record.segments:
             raise NotImplementedError(
                 f"{self.plan.name} was given a forward-mode tangent, which dynaxla cannot carry "

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from dynaxla import events, targets
+from dynaxla import events, pacing, targets
 from dynaxla.compat import xla
-from dynaxla.compiler import pacing, warming
+from dynaxla.compiler import warming
 from dynaxla.compiler.executables import Executable
 from dynaxla.compiler.service import SegmentCompiler
 from dynaxla.ir import sizes

@@ -13,7 +13,7 @@ def hold():
 
     def stop():
         gates.append(gate := threading.Event())
-        background.submit(gate.wait, owner=None)
+        background.submit(gate.wait)
 
         def release():
             gate.set()

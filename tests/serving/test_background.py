@@ -98,12 +98,35 @@ def test_a_failure_is_raised_by_the_next_call_and_never_turns_into_aten(monkeypa
     assert_same(fast(x), torch.full((3,), 2.0).sin())
     assert served() == (1, 0, 1)
 
-    # The next call may well be another graph's.
-    monkeypatch.setattr(xla, "compile_module", refuse)
-    fast(torch.zeros(4))
+
+REFUSED = {"compile": "background", "xla_flags": {"xla_no_such_flag": True}}
+
+
+def test_a_failure_is_raised_although_the_sizes_never_repeat():
+    fast = on_xla(torch.sin, dynamic=True, shapes="exact", **REFUSED)
+    fast(torch.ones(3))
     assert dynaxla.wait()
-    with pytest.raises(dynaxla.CompilationError, match="refused"):
-        fast(torch.zeros(1))
+    with pytest.raises(dynaxla.OptionError, match="xla_no_such_flag"):
+        fast(torch.ones(4))
+
+
+@pytest.mark.parametrize("how", ["blocking", "background"])
+def test_one_models_failure_is_not_anothers(how, monkeypatch):
+    class Loss(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sum()
+
+    monkeypatch.setattr(program, "_NODES_WORTH_PREFETCHING", 1)
+    x, bad, good = torch.ones(2, 4), on_xla(Loss(4, 4), **REFUSED), on_xla(Loss(4, 3), compile=how)
+    loss = bad(x)
+    assert dynaxla.wait()
+    for _ in range(2):
+        good(x).backward()
+        assert dynaxla.wait()
+    assert dynaxla.stats().executions >= 2
+    for call in (loss.backward, lambda: bad(x)):
+        with pytest.raises(dynaxla.OptionError, match="xla_no_such_flag"):
+            call()
 
 
 def test_the_backward_pass_of_a_loss_is_compiled_before_it_is_called(monkeypatch):

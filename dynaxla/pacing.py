@@ -2,10 +2,12 @@
 
 A call that runs in ATen gives up the GIL in every op. Python would let a thread that is lowering
 keep it for 5 ms each time, which makes a call of a few hundred ops last as long as the lowering.
+So each long loop of a compilation calls `give_way`.
 """
 
 import contextlib
-import sys
+import math
+import threading
 import time
 from collections.abc import Iterator
 
@@ -17,6 +19,13 @@ _calls: list[None] = []
 """One item for each call in progress; appending and popping need no lock."""
 
 
+class _Turn(threading.local):
+    ends = math.inf
+
+
+_turn = _Turn()
+
+
 @contextlib.contextmanager
 def right_of_way() -> Iterator[None]:
     _calls.append(None)
@@ -26,22 +35,12 @@ def right_of_way() -> Iterator[None]:
         _calls.pop()
 
 
-@contextlib.contextmanager
-def giving_way() -> Iterator[None]:
-    """Within this, the thread's Python code runs in short turns while a call has right of way."""
-    turn_ends = 0.0
+def take_turns() -> None:
+    """From now on, this thread works in short turns while a call has right of way."""
+    _turn.ends = 0.0
 
-    def on_function_call(*_: object) -> None:
-        nonlocal turn_ends
-        if _calls and time.perf_counter() > turn_ends:
-            time.sleep(_PAUSE_SECONDS)
-            turn_ends = time.perf_counter() + _TURN_SECONDS
 
-    if sys.gettrace() is not None:  # A debugger's, or a coverage tool's.
-        yield
-        return
-    sys.settrace(on_function_call)
-    try:
-        yield
-    finally:
-        sys.settrace(None)
+def give_way() -> None:
+    if _calls and time.perf_counter() > _turn.ends:
+        time.sleep(_PAUSE_SECONDS)
+        _turn.ends = time.perf_counter() + _TURN_SECONDS
