@@ -21,7 +21,7 @@ from dynaxla.events import reset_stats, stats
 # takes that name, means that no later import can take the name back.
 from dynaxla.warmup import warmup
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"
 
 __all__ = [
     "CompilationError",
