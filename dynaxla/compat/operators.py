@@ -16,6 +16,40 @@ _BUILTIN_NAMESPACES = ("aten", "prims")
 _KNOWN_NAMESPACES = (*_BUILTIN_NAMESPACES, "dynaxla_fused")
 
 
+ABSENT: set[str] = set()
+"""The names under `aten` and `prims` that were asked for, and that this torch lacks."""
+
+
+class _Lenient:
+    """A namespace or packet of `torch.ops`, in which an op that this torch lacks is no error.
+
+    An overload that exists is torch's own. One that does not equals no op of any graph, and gets
+    no rule and no decomposition.
+    """
+
+    def __init__(self, name: str, found: Any) -> None:
+        self._name, self._found = name, found
+
+    def __getattr__(self, attribute: str) -> Any:
+        name, found = f"{self._name}.{attribute}", getattr(self._found, attribute, None)
+        if found is None:
+            if attribute.startswith("__"):
+                raise AttributeError(name)
+            ABSENT.add(name)
+        value = found if isinstance(found, OpOverload) else _Lenient(name, found)
+        setattr(self, attribute, value)
+        return value
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._found is None:
+            raise AttributeError(f"torch {torch.__version__} has no op {self._name}")
+        return self._found(*args, **kwargs)
+
+
+aten: Any = _Lenient("aten", torch.ops.aten)
+prims: Any = _Lenient("prims", torch.ops.prims)
+
+
 @dataclass(frozen=True)
 class Parameter:
     name: str
@@ -105,6 +139,8 @@ def is_custom(target: object) -> bool:
 
 def overloads(op: Any) -> list[Any]:
     """`op` itself, or all overloads of a packet that write to no argument."""
+    if isinstance(op, _Lenient):
+        return [] if op._found is None else overloads(op._found)
     if not isinstance(op, OpOverloadPacket):
         return [op]
     return [
@@ -118,7 +154,7 @@ def torch_decompositions(ops: Iterable[Any]) -> dict[Any, Callable[..., Any]]:
     """torch's own decompositions of the given ops or packets."""
     from torch._decomp import get_decompositions
 
-    return dict(get_decompositions(list(ops)))
+    return dict(get_decompositions([overload for op in ops for overload in overloads(op)]))
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dynaxla.compat.operators import operator_of, torch_decompositions
+from dynaxla.compat.operators import is_operator, operator_of, torch_decompositions
 from dynaxla.compat.symbolic import check_index
 from dynaxla.frontend.shape_corrections import TRACING_CORRECTIONS
 from dynaxla.lowering import all_rules  # noqa: F401
@@ -93,7 +93,11 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     # torch defines this op only once a program imports its module.
     if late := getattr(torch.ops.quantized_decomposed, "choose_qparams_per_token", None):
         table = table | {late.default: _choose_qparams_per_token}
-    return {op: form for op, form in table.items() if operator_of(op).name not in USER_RULES}
+    return {
+        op: form
+        for op, form in table.items()
+        if is_operator(op) and operator_of(op).name not in USER_RULES
+    }
 
 
 @functools.cache

@@ -8,14 +8,12 @@ import torch
 from torch import fx
 
 from dynaxla.compat import symbolic
-from dynaxla.compat.operators import is_operator, operator_of
+from dynaxla.compat.operators import aten, is_operator, operator_of
 from dynaxla.frontend.source_lines import user_line
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Graph, Node, Place, Plan, SymbolInfo, Var, leaves, map_leaves
 from dynaxla.ir.sizes import Dim
 from dynaxla.ir.traced_types import is_strided, size_of, type_of
-
-aten = torch.ops.aten
 
 _SIZE_QUERIES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 _UNBACKED_SAMPLE = 8

@@ -11,11 +11,10 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from dynaxla.compat import symbolic
+from dynaxla.compat.operators import aten
 from dynaxla.frontend.shape_corrections import CHANNELS_LAST
 from dynaxla.ir import layout
 from dynaxla.ir.traced_types import is_strided
-
-aten = torch.ops.aten
 
 
 def _rank(node: fx.Node) -> int:

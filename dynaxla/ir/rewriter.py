@@ -15,14 +15,12 @@ from typing import Any, Self
 
 import torch
 
-from dynaxla.compat.operators import operator_of
+from dynaxla.compat.operators import aten, operator_of
 from dynaxla.ir import layout, sizes
 from dynaxla.ir.analysis import Analysis
 from dynaxla.ir.inference import TypeInference
 from dynaxla.ir.patterns import Match, Pattern
 from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var, leaves, map_leaves
-
-aten = torch.ops.aten
 
 Replacement = Var | Sequence[Var | None]
 

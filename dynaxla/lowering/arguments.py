@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from dynaxla import hlo
+from dynaxla.compat.operators import aten as aten
+from dynaxla.compat.operators import prims as prims
 from dynaxla.hlo import Value
 from dynaxla.ir import sizes
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.table import Op
-
-aten = torch.ops.aten
-prims = torch.ops.prims
 
 
 def axis_of(x: Value, dim: int) -> int:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-aten = torch.ops.aten
+from dynaxla.compat.operators import aten
+
 NAMESPACE = "dynaxla_fused"
 
 _library = torch.library.Library(NAMESPACE, "DEF")

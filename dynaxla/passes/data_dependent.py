@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 
-from dynaxla.compat.operators import operator_of
+from dynaxla.compat.operators import aten, operator_of
 from dynaxla.ir import layout, sizes
 from dynaxla.ir.plan import Node, Plan, TensorType, Var
 from dynaxla.ir.rewriter import Rewriter
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.rules.unique import number_of_bins, unique_padded
 from dynaxla.options import Options
-
-aten = torch.ops.aten
 
 # Slices are ordered by one sort for each of their elements, where ATen needs one sort in all.
 _WIDEST_SORTED_SLICE = 256

@@ -5,15 +5,11 @@ XLA takes dense buffers, so the input would be copied out at its full size on ev
 
 import dataclasses
 
-import torch
-
-from dynaxla.compat.operators import operator_of
+from dynaxla.compat.operators import aten, operator_of
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var, map_leaves
 from dynaxla.ir.rewriter import Rewriter
 from dynaxla.options import Options
-
-aten = torch.ops.aten
 
 # A smaller input is copied in less time than the extra view takes.
 _LARGE = 2**14

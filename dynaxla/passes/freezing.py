@@ -7,15 +7,13 @@ from typing import Any
 import torch
 
 from dynaxla import targets
-from dynaxla.compat.operators import operator_of
+from dynaxla.compat.operators import aten, operator_of
 from dynaxla.ir import sizes
 from dynaxla.ir.analysis import Analysis
 from dynaxla.ir.patterns import Capture, Match, Pattern
 from dynaxla.ir.plan import Graph, Node, Place, Plan, TensorType, Var, map_leaves
 from dynaxla.ir.rewriter import Rewriter
 from dynaxla.options import Options
-
-aten = torch.ops.aten
 
 _NORMALIZED_CONVOLUTION = Pattern(
     aten._native_batch_norm_legit_no_training.default,

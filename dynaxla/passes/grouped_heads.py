@@ -1,15 +1,12 @@
 """Give attention the key and value heads as they are, where the model repeats them for it."""
 
-import torch
-
+from dynaxla.compat.operators import aten
 from dynaxla.ir import sizes
 from dynaxla.ir.analysis import Analysis
 from dynaxla.ir.patterns import Capture, Pattern
 from dynaxla.ir.plan import Plan, Var
 from dynaxla.ir.rewriter import Rewriter
 from dynaxla.options import Options
-
-aten = torch.ops.aten
 
 _EXPANDED = Pattern(aten.expand.default, Capture("grouped"), shared=True)
 _REPEATED = Pattern(

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dynaxla.compat.operators import Operator, operator_of
+from dynaxla.compat.operators import Operator, aten, operator_of
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var, leaves, map_leaves
 from dynaxla.ir.rewriter import Rewriter
 from dynaxla.options import Options
-
-aten = torch.ops.aten
 
 _IN_PLACE: dict[Any, Any] = {
     aten.index_copy.default: aten.index_copy_.default,

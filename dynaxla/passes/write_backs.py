@@ -2,14 +2,10 @@
 
 import dataclasses
 
-import torch
-
-from dynaxla.compat.operators import operator_of
+from dynaxla.compat.operators import aten, operator_of
 from dynaxla.ir.plan import Node, Place, Plan, Var
 from dynaxla.ir.rewriter import Rewriter
 from dynaxla.options import Options
-
-aten = torch.ops.aten
 
 
 def defer(plan: Plan, options: Options) -> None:

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 
 from dynaxla import targets
-from dynaxla.compat.operators import Operator, operator_of, overloads
+from dynaxla.compat.operators import Operator, aten, operator_of, overloads
 from dynaxla.ir.plan import Node
 from dynaxla.runtime import random_bits
-
-aten = torch.ops.aten
 
 _UNIFORM = (aten.rand.default, aten.rand_like.default)
 _BERNOULLI = (aten.bernoulli.p, aten.bernoulli.Tensor, aten.bernoulli.default)

@@ -41,8 +41,7 @@ def _each(plain: Any, op: Op, *args: Any, **kwargs: Any) -> list[Value]:
 
 
 for _name, _plain in _PLAIN.items():
-    if hasattr(aten, _name):
-        rule(getattr(aten, _name))(functools.partial(_each, _plain))
+    rule(getattr(aten, _name))(functools.partial(_each, _plain))
 
 
 def add(
