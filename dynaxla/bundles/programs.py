@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,7 +17,6 @@ from dynaxla.portable import planning
 from dynaxla.settings import Settings
 
 _MAX_PROGRAMS = 512
-_CUSTOM_CALL = re.compile(r'stablehlo\.custom_call.*loc\("([^"]+)"\)')
 
 
 def without_folders(text: str, node: Node) -> str:
@@ -60,8 +58,8 @@ def lower_buckets(
                 raise
             where = ", ".join(f"{names[symbol]} = {size}" for symbol, size in chosen.items())
             raise BundleError(f"the model divides by zero at {where}; omit that bucket") from error
-        if found := _CUSTOM_CALL.search(module.text):
-            node = node_at(segment, found[1])
+        if call := next((op for op in module.ops if op.kernels), None):
+            node = node_at(segment, call.location)
             raise planning.refusal("export", node, "its rule calls a kernel that only XLA has")
         file = store.program_file(number)
         files[file] = stablehlo.to_portable(module.text)

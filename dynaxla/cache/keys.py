@@ -16,10 +16,10 @@ import torch
 
 import dynaxla
 from dynaxla import pacing
+from dynaxla.hlo import Module
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo, TensorType, Var
 from dynaxla.lowering import table
-from dynaxla.lowering.segment import Module
 from dynaxla.options import Options
 from dynaxla.settings import Settings
 
@@ -107,10 +107,10 @@ def foreign_rules(segment: Segment) -> list[tuple[tuple[str, str], str]]:
 
 def foreign_parts(segment: Segment, module: Module) -> dict[str, str]:
     """What a foreign rule computes shows only in its module, so that stands for the arguments."""
-    _, _, functions = module.text.partition("\n")
+    unnamed = dataclasses.replace(module, name="")
     return {
         "graph": digest(" ".join(_op_names(segment.nodes))),
-        "rules": digest(repr([foreign_rules(segment), module.checks]) + functions),
+        "rules": digest(repr([foreign_rules(segment), module.checks]) + unnamed.text),
     }
 
 

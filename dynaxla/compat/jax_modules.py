@@ -24,8 +24,19 @@ def configured(values: Mapping[str, Any]) -> Iterator[None]:
         yield
 
 
-def private_functions(module_text: str) -> tuple[str, str]:
-    """The name of `main`, and all of the module's symbols as private ones, named by content."""
+def _custom_call_targets(operation: Any) -> Iterator[str]:
+    if operation.name == "stablehlo.custom_call":
+        yield ir.StringAttr(operation.attributes["call_target_name"]).value
+    for block in (block for region in operation.regions for block in region):
+        for view in block:
+            yield from _custom_call_targets(view.operation)
+
+
+def private_functions(module_text: str) -> tuple[str, str, list[str]]:
+    """The name of `main`, the module's symbols, and the targets of its custom calls.
+
+    The symbols are made private, and are named by the module's content.
+    """
     prefix = f"jax_{hashlib.sha256(module_text.encode()).hexdigest()[:16]}_"
     with mlir.make_ir_context():
         module = ir.Module.parse(module_text)
@@ -36,7 +47,8 @@ def private_functions(module_text: str) -> tuple[str, str]:
             ir.SymbolTable.set_symbol_name(symbol, prefix + name)
             if symbol.name == "func.func":
                 symbol.attributes["sym_visibility"] = ir.StringAttr.get("private")
-        return f"{prefix}main", "\n".join(str(s.get_asm(use_local_scope=True)) for s in symbols)
+        text = "\n".join(str(symbol.get_asm(use_local_scope=True)) for symbol in symbols)
+        return f"{prefix}main", text, sorted(set(_custom_call_targets(module.operation)))
 
 
 def _as_type(value: Any, wanted: Any) -> Any:

@@ -95,7 +95,7 @@ class Autotuner:
             builder.main.results = [hlo.transpose(result, _order(result))]
             for hlo_pass in self.target.hlo_passes:
                 hlo_pass(builder.main)
-            text = hlo.module_text(builder.main, "candidate")
+            module = hlo.Module("candidate", builder.main)
         return xla.compile_module(
-            self.xla_device, text, self.target.flags_for(text, dict(self.flags))
+            self.xla_device, module.text, self.target.flags_for(module, dict(self.flags))
         ).execute

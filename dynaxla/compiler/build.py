@@ -18,7 +18,7 @@ from dynaxla.compiler.records import ExecutableRecord, Variant
 from dynaxla.errors import CompilationError, OptionError
 from dynaxla.ir.plan import Segment
 from dynaxla.lowering import tuning
-from dynaxla.lowering.segment import Module, node_at
+from dynaxla.lowering.segment import node_at
 from dynaxla.options import Options
 
 log = logging.getLogger("dynaxla")
@@ -107,7 +107,7 @@ class ExecutableBuilder:
         facts = self._flags(variant), self._machine(variant, device)
         return Autotuner(self.target, self.segment.device, device, *facts, cache)
 
-    def lower(self, variant: Variant) -> Module:
+    def lower(self, variant: Variant) -> hlo.Module:
         start = time.perf_counter()
         with tuning.tuned_by(self._tuner(variant)):
             module = self.target.lower(self.segment, variant.sizing, variant.settings)
@@ -115,9 +115,9 @@ class ExecutableBuilder:
         return module
 
     def _compile(
-        self, module: Module, variant: Variant, device: xla.Device
+        self, module: hlo.Module, variant: Variant, device: xla.Device
     ) -> xla.LoadedExecutable:
-        segment, flags = self.segment, self.target.flags_for(module.text, self._flags(variant))
+        segment, flags = self.segment, self.target.flags_for(module, self._flags(variant))
         try:
             loaded = xla.compile_module(device, module.text, flags)
         except Exception as error:

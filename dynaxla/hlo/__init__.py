@@ -7,6 +7,7 @@ in these ops needs no padding rule of its own.
 from dynaxla.hlo.axes import capacity
 from dynaxla.hlo.control import barrier, branch, check, loop
 from dynaxla.hlo.convolutions import convolution, fft
+from dynaxla.hlo.custom_calls import custom_call, row_major
 from dynaxla.hlo.dots import einsum
 from dynaxla.hlo.dtypes import (
     DType,
@@ -75,10 +76,10 @@ from dynaxla.hlo.elementwise import (
 from dynaxla.hlo.functions import call_foreign, function
 from dynaxla.hlo.graph import Block, Builder, Check, Number, Operand, Value, builder
 from dynaxla.hlo.indexing import put, put_along, take, take_along, take_runs
+from dynaxla.hlo.module import Module
 from dynaxla.hlo.overlaps import detach_overlapping_updates
 from dynaxla.hlo.overrides import overridable
 from dynaxla.hlo.padding import align, compact, mask, size_value
-from dynaxla.hlo.printer import module_text
 from dynaxla.hlo.reductions import (
     Combiner,
     cumulative,

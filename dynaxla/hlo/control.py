@@ -54,7 +54,7 @@ def branch(
     first = region([], lambda: with_failure(start, if_true))
     second = region([], lambda: _aligned(with_failure(start, if_false), first.results))
     types = [(value.shape, value.dtype) for value in first.results]
-    return _keep_failure(emit_many("if", [condition], types, "", [first, second]), checks)
+    return _keep_failure(emit_many("if", [condition], types, regions=[first, second]), checks)
 
 
 def loop(
@@ -75,7 +75,7 @@ def loop(
     start = with_failure(failure_so_far(), lambda: tested(state))
     types = [(value.shape, value.dtype) for value in start]
     condition = region(types, lambda *carried: carried[-2] & eq(carried[-1], 0))
-    results = emit_many("while", start, types, "", [condition, region(types, body)])
+    results = emit_many("while", start, types, regions=[condition, region(types, body)])
     return _keep_failure(results, checks)[:-1]
 
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from dynaxla.hlo import dtypes, padding
+from dynaxla.hlo.attributes import ChannelsLast, Enum, int_pairs
 from dynaxla.hlo.dots import match_axes, precision_config
-from dynaxla.hlo.graph import Value, emit, int_array, int_pairs
+from dynaxla.hlo.graph import Value, emit
 from dynaxla.hlo.reductions import window_count
 from dynaxla.ir.sizes import Dim
 
@@ -41,15 +42,16 @@ def convolution(
         windows = map(int, kernel.shape[:rank])
         return list(map(window_count, dilated, windows, strides, pads, kernel_dilations))
 
-    names = ", ".join(map(str, range(rank)))
-    attributes = (
-        f"dimension_numbers = #stablehlo.conv<[b, {names}, f]x[{names}, i, o]->[b, {names}, f]>, "
-        f"window_strides = {int_array(strides)}, padding = {int_pairs(pads)}, "
-        f"lhs_dilation = {int_array(input_dilations)}, "
-        f"rhs_dilation = {int_array(kernel_dilations)}, "
-        f"feature_group_count = {feature_groups} : i64, "
-        f"batch_group_count = {batch_groups} : i64, {precision_config(exact)}"
-    )
+    attributes = {
+        "dimension_numbers": ChannelsLast(rank),
+        "window_strides": tuple(strides),
+        "padding": int_pairs(pads),
+        "lhs_dilation": tuple(input_dilations),
+        "rhs_dilation": tuple(kernel_dilations),
+        "feature_group_count": feature_groups,
+        "batch_group_count": batch_groups,
+        "precision_config": precision_config(exact),
+    }
     batch = x.shape[0] if batch_groups == 1 else x.shape[0] // batch_groups
     shape = [batch, *counts(x.extent[1:-1]), kernel.shape[-1]]
     result = emit("convolution", [x, kernel], shape, x.dtype.widened, attributes)
@@ -71,5 +73,5 @@ def fft(x: Value, kind: Literal["FFT", "IFFT", "RFFT", "IRFFT"], lengths: Sequen
         shape[-1], dtype = lengths[-1] // 2 + 1, dtypes.c64 if dtype is dtypes.f32 else dtypes.c128
     elif kind == "IRFFT":
         shape[-1], dtype = lengths[-1], dtype.real
-    attributes = f"fft_type = #stablehlo<fft_type {kind}>, fft_length = {int_array(lengths)}"
+    attributes = {"fft_type": Enum("fft_type", kind), "fft_length": tuple(lengths)}
     return emit("fft", [x], shape, dtype, attributes)

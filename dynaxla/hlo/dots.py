@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dynaxla.hlo import padding, shapes
+from dynaxla.hlo.attributes import DotDimensions, Enum
 from dynaxla.hlo.dtypes import DType
 from dynaxla.hlo.graph import Value, emit
 from dynaxla.hlo.overrides import overridable
@@ -36,10 +37,9 @@ class Equation(NamedTuple):
         return self.batch + free
 
 
-def precision_config(exact: bool) -> str:
+def precision_config(exact: bool) -> list[Enum]:
     """Unless it is `exact`, a device may round float32 operands, as to TF32."""
-    precision = f"#stablehlo<precision {'HIGHEST' if exact else 'DEFAULT'}>"
-    return f"precision_config = [{precision}, {precision}]"
+    return [Enum("precision", "HIGHEST" if exact else "DEFAULT")] * 2
 
 
 def match_axes(a: Value, a_axis: int, b: Value, b_axis: int) -> tuple[Value, Value]:
@@ -52,13 +52,14 @@ def match_axes(a: Value, a_axis: int, b: Value, b_axis: int) -> tuple[Value, Val
 def dot_general(equation: Equation, a: Value, b: Value, dtype: DType, exact: bool) -> Value:
     """The op itself, whose padding must already be zero. Its axes are ``equation.product``."""
     left, right, _ = equation
-    numbers = ", ".join(
-        f"{side}_{kind}_dimensions = {[letters.index(letter) for letter in axes]}"
-        for kind, axes in (("batching", equation.batch), ("contracting", equation.summed))
-        for side, letters in (("lhs", left), ("rhs", right))
+    numbers = DotDimensions(
+        lhs_batching_dimensions=tuple(map(left.index, equation.batch)),
+        rhs_batching_dimensions=tuple(map(right.index, equation.batch)),
+        lhs_contracting_dimensions=tuple(map(left.index, equation.summed)),
+        rhs_contracting_dimensions=tuple(map(right.index, equation.summed)),
     )
     dims = dict(zip(left + right, a.shape + b.shape, strict=True))
-    attributes = f"dot_dimension_numbers = #stablehlo.dot<{numbers}>, {precision_config(exact)}"
+    attributes = {"dot_dimension_numbers": numbers, "precision_config": precision_config(exact)}
     return emit("dot_general", [a, b], [dims[c] for c in equation.product], dtype, attributes)
 
 

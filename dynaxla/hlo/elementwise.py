@@ -2,7 +2,10 @@
 
 from collections.abc import Callable, Collection
 
+import numpy as np
+
 from dynaxla.hlo import dtypes, graph, padding, shapes, static
+from dynaxla.hlo.attributes import Attributes, Enum
 from dynaxla.hlo.dtypes import DType
 from dynaxla.hlo.graph import Operand, Value, emit
 from dynaxla.ir.sizes import Size
@@ -27,7 +30,9 @@ def _same_type(*operands: Operand) -> list[Value]:
     return [as_value(x, typed[0].dtype) for x in operands]
 
 
-def _apply(name: str, operands: list[Value], dtype: DType, attributes: str = "") -> Value:
+def _apply(
+    name: str, operands: list[Value], dtype: DType, attributes: Attributes | None = None
+) -> Value:
     if len(operands) > 1:
         operands = shapes.broadcast_all(*operands)
     if order := shapes.physical_order(operands):
@@ -48,7 +53,7 @@ def _op(name: str) -> Callable[..., Value]:
 
 
 def _comparison(direction: str) -> Callable[[Operand, Operand], Value]:
-    attributes = f"comparison_direction = #stablehlo<comparison_direction {direction}>"
+    attributes = {"comparison_direction": Enum("comparison_direction", direction)}
     return lambda a, b: _apply("compare", _same_type(a, b), dtypes.pred, attributes)
 
 
@@ -131,7 +136,7 @@ def fence(x: Value, after: Collection[str]) -> Value:
     if source.op.name not in after or x.dtype not in (dtypes.f32, dtypes.f64):
         return x
     exponent, mantissa = (8, 23) if x.dtype is dtypes.f32 else (11, 52)
-    attributes = f"exponent_bits = {exponent} : i32, mantissa_bits = {mantissa} : i32"
+    attributes = {"exponent_bits": np.int32(exponent), "mantissa_bits": np.int32(mantissa)}
     return _apply("reduce_precision", [x], x.dtype, attributes)
 
 

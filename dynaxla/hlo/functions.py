@@ -37,7 +37,7 @@ def _close(body: Block) -> list[Value]:
 
 
 def _call(callee: Function, operands: Sequence[Value], results: Sequence[Type]) -> list[Value]:
-    return emit_many("func.call", operands, results, f"callee = @{callee.name}", detail=callee)
+    return emit_many("func.call", operands, results, {"callee": callee})
 
 
 def function(
@@ -69,11 +69,16 @@ def function(
 
 
 def call_foreign(
-    name: str, text: str, operands: Sequence[Value], results: Sequence[Type]
+    name: str,
+    text: str,
+    operands: Sequence[Value],
+    results: Sequence[Type],
+    kernels: Sequence[str] = (),
 ) -> list[Value]:
     """Call a function from elsewhere, which knows nothing of padding.
 
     `text` defines it and all that it calls, as private functions whose names are unique to it.
+    `kernels` are the targets of its custom calls.
     """
     exact = [x.labelled([int(dim) for dim in x.shape]) for x in operands]
-    return _call(Function(name, text), exact, results)
+    return _call(Function(name, text, tuple(kernels)), exact, results)

@@ -12,9 +12,13 @@ from typing import Any, NoReturn, TypeAlias
 from dynaxla import pacing
 from dynaxla.errors import Unsupported
 from dynaxla.hlo import axes
+from dynaxla.hlo.attributes import Attributes, cse_key
 from dynaxla.hlo.dtypes import DType
 from dynaxla.ir import sizes
 from dynaxla.ir.sizes import Dim, Shape, Size
+
+LAYOUT_CONSTRAINT = "LayoutConstraint"
+"""The target of a custom call that only instructs XLA's layout assignment."""
 
 
 @dataclass(slots=True, eq=False)
@@ -23,12 +27,29 @@ class Instruction:
 
     name: str
     operands: Sequence[Value] = ()
-    attributes: str = ""
+    attributes: Attributes = field(default_factory=dict)
+    """Never changed in place, for ops share them."""
     regions: Sequence[Block] = ()
     results: Sequence[Value] = ()
     location: str = ""
-    detail: Any = None
-    """What a later simplification needs of the attributes: a permutation, a constant's value."""
+
+    @property
+    def callee(self) -> Function | None:
+        return self.attributes.get("callee")
+
+    @property
+    def bodies(self) -> Sequence[Block]:
+        """Its regions, or the body of the function that it calls."""
+        callee = self.callee
+        return [callee.body] if callee and isinstance(callee.body, Block) else self.regions
+
+    @property
+    def kernels(self) -> Sequence[str]:
+        """The target of a custom call, or those within the foreign function that it calls."""
+        if callee := self.callee:
+            return callee.kernels
+        target = self.attributes.get("call_target_name")
+        return () if target in (None, LAYOUT_CONSTRAINT) else (target,)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Value, Operand], Value]:
@@ -127,11 +148,13 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A private function of the module. It is the `detail` of each call to it."""
+    """A private function of the module."""
 
     name: str
     body: Block | str
     """A foreign function comes as the text of its definition."""
+    kernels: tuple[str, ...] = ()
+    """The targets of a foreign function's custom calls."""
 
 
 @dataclass(frozen=True)
@@ -178,9 +201,8 @@ def emit_many(
     name: str,
     operands: Sequence[Value],
     types: Sequence[Type],
-    attributes: str = "",
+    attributes: Attributes | None = None,
     regions: Sequence[Block] = (),
-    detail: Any = None,
 ) -> list[Value]:
     """Append an instruction, or reuse an equal one (CSE).
 
@@ -188,11 +210,11 @@ def emit_many(
     """
     pacing.give_way()
     current = builder()
-    op = Instruction(name, operands, attributes, regions, (), current.location, detail)
+    op = Instruction(name, operands, attributes or {}, regions, (), current.location)
     op.results = results = [Value(op, i, shape, dtype) for i, (shape, dtype) in enumerate(types)]
     if not regions and name != "optimization_barrier":
         inputs = tuple((operand.op, operand.index) for operand in operands)
-        key = name, inputs, attributes, tuple((r.extent, r.dtype) for r in results)
+        key = name, inputs, cse_key(op.attributes), tuple((r.extent, r.dtype) for r in results)
         earlier = current.block.emitted.setdefault(key, op)
         if earlier is not op:
             return [Value(earlier, r.index, r.shape, r.dtype) for r in results]
@@ -205,11 +227,10 @@ def emit(
     operands: Sequence[Value],
     shape: Sequence[Dim],
     dtype: DType,
-    attributes: str = "",
+    attributes: Attributes | None = None,
     regions: Sequence[Block] = (),
-    detail: Any = None,
 ) -> Value:
-    return emit_many(name, operands, [(shape, dtype)], attributes, regions, detail)[0]
+    return emit_many(name, operands, [(shape, dtype)], attributes, regions)[0]
 
 
 def region(types: Sequence[Type], body: Callable[..., Value | Sequence[Value]]) -> Block:
@@ -225,10 +246,14 @@ def region(types: Sequence[Type], body: Callable[..., Value | Sequence[Value]]) 
     return block
 
 
-def int_array(values: Sequence[int]) -> str:
-    return f"array<i64: {', '.join(map(str, values))}>" if values else "array<i64>"
-
-
-def int_pairs(pairs: Sequence[tuple[int, int]]) -> str:
-    literal = str([list(pair) for pair in pairs]) if pairs else ""
-    return f"dense<{literal}> : tensor<{len(pairs)}x2xi64>"
+def live_ops(block: Block) -> dict[Instruction, None]:
+    """An ordered set of the ops that its results need, those of regions and callees included."""
+    live: dict[Instruction, None] = {}
+    pending = [value.op for value in block.results]
+    while pending:
+        op = pending.pop()
+        if op not in live:
+            live[op] = None
+            pending.extend(value.op for value in op.operands)
+            pending.extend(value.op for body in op.bodies for value in body.results)
+    return live

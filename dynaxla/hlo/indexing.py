@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from dynaxla.hlo import dtypes, padding, shapes
+from dynaxla.hlo.attributes import GatherDimensions, ScatterDimensions
 from dynaxla.hlo.elementwise import convert
-from dynaxla.hlo.graph import Value, emit, int_array, region
+from dynaxla.hlo.graph import Value, emit, region
 from dynaxla.hlo.overrides import overridable
 from dynaxla.hlo.reductions import Combiner, combiner_region
 from dynaxla.hlo.static import replaced
@@ -25,21 +26,16 @@ def take(x: Value, indices: Sequence[Value], along: Sequence[int]) -> Value:
     if 0 in x.extent:
         return shapes.full(shape, 0, x.dtype)
     window = [1 if axis in along else n for axis, n in enumerate(x.extent)]
-    attributes = (
-        f"dimension_numbers = #stablehlo.gather<offset_dims = {list(range(rank, len(shape)))}, "
-        f"collapsed_slice_dims = {sorted(along)}, start_index_map = {list(along)}, "
-        f"index_vector_dim = {rank}>, slice_sizes = {int_array(window)}"
-    )
+    offsets = tuple(range(rank, len(shape)))
+    numbers = GatherDimensions(offsets, tuple(sorted(along)), tuple(along), rank)
+    attributes = {"dimension_numbers": numbers, "slice_sizes": tuple(window)}
     return emit("gather", [x, vectors], shape, x.dtype, attributes)
 
 
 def take_runs(vector: Value, starts: Value, length: int) -> Value:
     """`length` neighbouring elements from each of `starts` on, along a new last axis."""
-    attributes = (
-        f"dimension_numbers = #stablehlo.gather<offset_dims = [{starts.ndim}], "
-        f"start_index_map = [0], index_vector_dim = {starts.ndim}>, "
-        f"slice_sizes = {int_array([length])}"
-    )
+    numbers = GatherDimensions((starts.ndim,), (), (0,), starts.ndim)
+    attributes = {"dimension_numbers": numbers, "slice_sizes": (length,)}
     operands = [padding.compact(vector, [0]), starts]
     return emit("gather", operands, [*starts.shape, length], vector.dtype, attributes)
 
@@ -60,18 +56,16 @@ def put(
     if 0 in x.extent or 0 in vectors.extent:
         return x
     vectors = padding.mask(vectors, range(rank), -1)
-    attributes = (
-        "scatter_dimension_numbers = #stablehlo.scatter<"
-        f"update_window_dims = {list(range(rank, len(shape)))}, "
-        f"inserted_window_dims = {sorted(along)}, scatter_dims_to_operand_dims = {list(along)}, "
-        f"index_vector_dim = {rank}>"
-    )
+    window = tuple(range(rank, len(shape)))
+    numbers = ScatterDimensions(window, tuple(sorted(along)), tuple(along), rank)
     if combiner is None:
         body = region([((), x.dtype)] * 2, lambda old, new: new)
     else:
         body = combiner_region(combiner, x.dtype)
     operands = [x, vectors, shapes.conform(updates, shape)]
-    return emit("scatter", operands, x.shape, x.dtype, attributes, [body])
+    return emit(
+        "scatter", operands, x.shape, x.dtype, {"scatter_dimension_numbers": numbers}, [body]
+    )
 
 
 def _along_axis(x: Value, index: Value, axis: int) -> tuple[Value, Value]:

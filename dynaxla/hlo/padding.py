@@ -9,12 +9,13 @@ from collections.abc import Iterable, Sequence
 
 from dynaxla.errors import NeedsExact
 from dynaxla.hlo import axes, dtypes, static
+from dynaxla.hlo.attributes import Enum
 from dynaxla.hlo.dtypes import DType
 from dynaxla.hlo.graph import Value, builder, emit
 from dynaxla.ir import sizes
 from dynaxla.ir.sizes import Call, Dim, Size, Symbol
 
-_LESS = "comparison_direction = #stablehlo<comparison_direction LT>"
+_LESS = {"comparison_direction": Enum("comparison_direction", "LT")}
 
 
 def _spread(scalar: Value, like: Value) -> Value:
@@ -111,10 +112,10 @@ def mask(x: Value, along: Iterable[int], fill: Value | float) -> Value:
         return x
     if x.op.name == "transpose":
         # Mask it in physical order, so that the transpose can still cancel or fold into a dot.
-        order = x.op.detail
+        order = x.op.attributes["permutation"]
         stored = x.op.operands[0].labelled([x.shape[order.index(a)] for a in range(x.ndim)])
         masked = mask(stored, [order[axis] for axis in along], fill)
-        return emit("transpose", [masked], x.shape, x.dtype, x.op.attributes, (), order)
+        return emit("transpose", [masked], x.shape, x.dtype, x.op.attributes)
     scalar = fill if isinstance(fill, Value) else static.constant(fill, x.dtype)
     return emit("select", [inside, x, _spread(scalar, x)], x.shape, x.dtype)
 
@@ -137,7 +138,8 @@ def _is_gathered_rows(x: Value) -> bool:
     """Whether `x` is rows of a matrix that `repack` has picked."""
     if x.op.name != "reshape" or (gathered := x.op.operands[0]).op.name != "gather":
         return False
-    return gathered.op.detail == 0 and gathered.ndim == 2 and gathered.extent[1] == x.extent[-1]
+    picks_rows = gathered.op.attributes["dimension_numbers"] == static.gather_dimensions(2, 0)
+    return picks_rows and gathered.op.operands[1].ndim == 1 and gathered.extent[1] == x.extent[-1]
 
 
 def repack(x: Value, axis: int, dim: Dim) -> Value:

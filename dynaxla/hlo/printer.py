@@ -1,43 +1,110 @@
 """Write a built module as StableHLO text, in MLIR's generic form and without dead ops."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from dynaxla import pacing
-from dynaxla.hlo.graph import Block, Function, Instruction, Value
+from dynaxla.hlo.attributes import Attributes, ChannelsLast, Enum, Layout, Sharding, Struct
+from dynaxla.hlo.graph import Block, Function, Instruction, Value, live_ops
+
+_ESCAPED = re.compile(rb'["\\]|[^ -~]')
+_NUMPY_KINDS = {"i": "i", "u": "ui", "f": "f"}
 
 
-def type_of(value: Value) -> str:
-    return f"tensor<{''.join(f'{n}x' for n in value.extent)}{value.dtype.name}>"
+def _tensor(extent: Sequence[int], element: str) -> str:
+    return f"tensor<{''.join(f'{n}x' for n in extent)}{element}>"
+
+
+def _type(value: Value) -> str:
+    return _tensor(value.extent, value.dtype.name)
 
 
 def _types(values: Sequence[Value]) -> str:
-    return ", ".join(map(type_of, values))
+    return ", ".join(map(_type, values))
 
 
 def _qualified(name: str) -> str:
     return name if "." in name else f"stablehlo.{name}"
 
 
-def bodies(op: Instruction) -> Sequence[Block]:
-    """Its regions, or the body of the function that it calls."""
-    if isinstance(op.detail, Function) and isinstance(op.detail.body, Block):
-        return [op.detail.body]
-    return op.regions
+def _string(text: str) -> str:
+    return '"' + _ESCAPED.sub(lambda byte: b"\\%02X" % ord(byte[0]), text.encode()).decode() + '"'
 
 
-def live_ops(block: Block) -> set[Instruction]:
-    """Those of the functions that it calls are included."""
-    live: set[Instruction] = set()
-    pending = [value.op for value in block.results]
-    while pending:
-        pacing.give_way()
-        op = pending.pop()
-        if op not in live:
-            live.add(op)
-            pending.extend(value.op for value in op.operands)
-            pending.extend(value.op for region in bodies(op) for value in region.results)
-    return live
+def _element_type(dtype: np.dtype) -> str:
+    if dtype.kind == "c":
+        return f"complex<f{4 * dtype.itemsize}>"
+    return "i1" if dtype.kind == "b" else f"{_NUMPY_KINDS[dtype.kind]}{8 * dtype.itemsize}"
+
+
+def _number(x: np.ndarray) -> str:
+    if x.dtype.kind != "f":
+        return str(x.item())
+    if np.isfinite(x):
+        return f"{x.item():.{16 if x.itemsize == 8 else 8}e}"
+    return f"0x{x.view(f'u{x.itemsize}').item():X}"
+
+
+def _dense(data: np.ndarray) -> str:
+    if data.size == 0:
+        literal = ""
+    elif data.dtype.kind == "b":
+        literal = str(data.tolist()).lower()
+    elif data.ndim == 0 and data.dtype.kind != "c":
+        literal = _number(data)
+    else:
+        literal = f'"0x{data.tobytes().hex()}"'
+    return f"dense<{literal}> : {_tensor(data.shape, _element_type(data.dtype))}"
+
+
+def _struct(struct: Struct) -> str:
+    values = ((field.name, getattr(struct, field.name)) for field in dataclasses.fields(struct))
+    fields = (f"{name} = {list(x) if isinstance(x, tuple) else x}" for name, x in values)
+    return f"#stablehlo.{struct.keyword}<{', '.join(fields)}>"
+
+
+def _attribute(value: Any) -> str:
+    match value:
+        case tuple():
+            return f"array<i64: {', '.join(map(str, value))}>" if value else "array<i64>"
+        case np.ndarray():
+            return _dense(value)
+        case bool() | np.bool_():
+            return str(value).lower()
+        case int():
+            return f"{value} : i64"
+        case float() | np.integer() | np.floating():
+            number = np.asarray(value)
+            return f"{_number(number)} : {_element_type(number.dtype)}"
+        case str():
+            return _string(value)
+        case list():
+            return f"[{', '.join(map(_attribute, value))}]"
+        case dict():
+            return "{" + ", ".join(f"{name} = {_attribute(x)}" for name, x in value.items()) + "}"
+        case Enum(kind, member):
+            return f"#stablehlo<{kind} {member}>"
+        case Struct():
+            return _struct(value)
+        case Function(name):
+            return f"@{name}"
+        case Layout(order):
+            return f"dense<{list(order) or ''}> : tensor<{len(order)}xindex>"
+        case ChannelsLast(rank):
+            space = ", ".join(map(str, range(rank)))
+            return f"#stablehlo.conv<[b, {space}, f]x[{space}, i, o]->[b, {space}, f]>"
+        case Sharding(axes):
+            dims = ", ".join("{" + ", ".join(map(_string, names)) + "}" for names in axes)
+            return f"#sdy.sharding<@mesh, [{dims}]>"
+    raise TypeError(f"{value!r} is no attribute")
+
+
+def _suffix(attributes: Attributes) -> str:
+    return f" {_attribute(attributes)}" if attributes else ""
 
 
 class _Printer:
@@ -57,8 +124,9 @@ class _Printer:
             for v in values
         )
 
-    def arguments(self, block: Block) -> str:
-        return ", ".join(f"{self.define(v.op)}: {type_of(v)}" for v in block.arguments)
+    def arguments(self, block: Block, attributes: Sequence[Attributes] = ()) -> str:
+        pairs = zip(block.arguments, attributes or [{}] * len(block.arguments), strict=True)
+        return ", ".join(f"{self.define(v.op)}: {_type(v)}{_suffix(own)}" for v, own in pairs)
 
     def body(self, block: Block, terminator: str, indent: str) -> None:
         for op in block.ops:
@@ -69,8 +137,8 @@ class _Printer:
             f'{indent}"{terminator}"({self.names(results)}) : ({_types(results)}) -> ()'
         )
 
-    def function(self, declared: str, block: Block) -> None:
-        signature = f"({self.arguments(block)}) -> ({_types(block.results)})"
+    def function(self, declared: str, block: Block, arguments: Sequence[Attributes] = ()) -> None:
+        signature = f"({self.arguments(block, arguments)}) -> ({_types(block.results)})"
         self.lines.append(f"  func.func {declared}{signature} {{")
         self.body(block, "func.return", "    ")
         self.lines.append("  }")
@@ -87,8 +155,8 @@ class _Printer:
 
     def op(self, op: Instruction, indent: str) -> None:
         pacing.give_way()
-        if isinstance(op.detail, Function):
-            self.callees[op.detail.name] = op.detail
+        if callee := op.callee:
+            self.callees[callee.name] = callee
         name = _qualified(op.name)
         arity = f":{len(op.results)}" if len(op.results) > 1 else ""
         line = f'{indent}{self.define(op)}{arity} = "{name}"({self.names(op.operands)})'
@@ -98,15 +166,24 @@ class _Printer:
             self.body(region, "stablehlo.return", indent + "  ")
         if op.regions:
             line = f"{indent}}})"
-        if op.attributes:
-            line += f" {{{op.attributes}}}"
-        line += f" : ({_types(op.operands)}) -> ({_types(op.results)})"
+        line += f"{_suffix(op.attributes)} : ({_types(op.operands)}) -> ({_types(op.results)})"
         self.lines.append(f'{line} loc("{op.location}")' if op.location else line)
 
 
-def module_text(main: Block, name: str) -> str:
+def module_text(
+    name: str,
+    attributes: Attributes,
+    mesh: Sequence[tuple[str, int]],
+    main: Block,
+    arguments: Sequence[Attributes],
+) -> str:
+    """`arguments` holds the attributes of each argument of `main`."""
     printer = _Printer(main)
-    printer.lines.append(f"module @m_{re.sub(r'[^A-Za-z0-9_]', '_', name)} {{")
-    printer.function("public @main", main)
+    stated = f" attributes{_suffix(attributes)}" if attributes else ""
+    printer.lines.append(f"module @m_{re.sub(r'[^A-Za-z0-9_]', '_', name)}{stated} {{")
+    if mesh:
+        axes = ", ".join(f"{_string(axis)}={size}" for axis, size in mesh)
+        printer.lines.append(f"  sdy.mesh @mesh = <[{axes}]>")
+    printer.function("public @main", main, arguments)
     printer.called_functions()
     return "\n".join([*printer.lines, "}", ""])

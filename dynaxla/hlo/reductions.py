@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeAlias
 
 from dynaxla.hlo import dtypes, padding, shapes, static
+from dynaxla.hlo.attributes import int_pairs
 from dynaxla.hlo.dtypes import DType
 from dynaxla.hlo.elementwise import elementwise, eq, where
-from dynaxla.hlo.graph import Block, Value, emit, emit_many, int_array, int_pairs, region
+from dynaxla.hlo.graph import Block, Value, emit, emit_many, region
 from dynaxla.hlo.overrides import overridable
 from dynaxla.hlo.static import replaced
 from dynaxla.ir.sizes import Dim, Size
@@ -40,7 +41,7 @@ def reduce_many(
     kept = [dim for axis, dim in enumerate(shape) if axis not in along]
     body = region([((), x.dtype) for x in values] * 2, combine)
     types = [(kept, x.dtype) for x in values]
-    attributes = f"dimensions = {int_array(along)}"
+    attributes = {"dimensions": tuple(along)}
     results = emit_many("reduce", [*masked, *identities], types, attributes, [body])
     if keepdim:
         ones = [1 if axis in along else dim for axis, dim in enumerate(shape)]
@@ -93,10 +94,12 @@ def reduce_window(
     for axis in moving:
         shape[axis] = window_count(x.shape[axis], *geometry[axis])
         extent[axis] = window_count(x.extent[axis], *geometry[axis])
-    attributes = (
-        f"window_dimensions = {int_array(window)}, window_strides = {int_array(strides)}, "
-        f"window_dilations = {int_array(dilations)}, padding = {int_pairs(pads)}"
-    )
+    attributes = {
+        "window_dimensions": tuple(window),
+        "window_strides": tuple(strides),
+        "window_dilations": tuple(dilations),
+        "padding": int_pairs(pads),
+    }
     body = combiner_region(combiner, x.dtype)
     result = emit("reduce_window", [x, start], extent, x.dtype, attributes, [body])
     for axis in moving:
@@ -146,5 +149,5 @@ def sort(values: Sequence[Value], axis: int, precedes: Callable[..., Value]) -> 
     body = region([((), x.dtype) for x in operands for _ in range(2)], padding_last)
     assert body.results[0].dtype is dtypes.pred
     types = [(x.shape, x.dtype) for x in operands]
-    attributes = f"dimension = {axis % values[0].ndim} : i64, is_stable = true"
+    attributes = {"dimension": axis % values[0].ndim, "is_stable": True}
     return emit_many("sort", operands, types, attributes, [body])[: len(values)]

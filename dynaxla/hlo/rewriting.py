@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from dynaxla.hlo.dtypes import DType
-from dynaxla.hlo.graph import Block, Instruction, Value, builder, emit
-from dynaxla.hlo.printer import bodies, live_ops
+from dynaxla.hlo.graph import Block, Instruction, Value, builder, emit, live_ops
 
 MOVES = ("broadcast_in_dim", "reshape", "transpose", "slice", "dynamic_slice", "reverse")
 """These only change where an element is found."""
-UNFUSED = ("dot_general", "convolution", "fft", "sort", "if", "while", "optimization_barrier")
+UNFUSED = (
+    *("dot_general", "convolution", "fft", "sort", "custom_call"),
+    *("if", "while", "optimization_barrier"),
+)
 """XLA stores the results of these, and never computes them within a reader's loop."""
 
 
@@ -17,7 +19,7 @@ def live_blocks(main: Block) -> list[tuple[Block, list[Instruction]]]:
     """The function's body, and those of its loops, branches and callees, each with its live ops."""
     live, blocks = live_ops(main), [main]
     for block in blocks:
-        inner = (bodies(op) for op in block.ops if op.name in ("if", "while", "func.call"))
+        inner = (op.bodies for op in block.ops if op.name in ("if", "while", "func.call"))
         blocks += [r for r in dict.fromkeys(r for each in inner for r in each) if r not in blocks]
     return [(block, [op for op in block.ops if op in live]) for block in blocks]
 
@@ -46,14 +48,14 @@ def rebuild(
                 assert block.ops.pop() is last
                 block.emitted.clear()
                 op.name, op.operands, op.attributes = last.name, last.operands, last.attributes
-                op.regions, op.detail = last.regions, last.detail
+                op.regions = last.regions
             block.ops.append(op)
 
 
 def again(op: Instruction, operands: Sequence[Value], dtype: DType) -> Value:
     """The same op on other operands, as a whole buffer."""
     extent = op.results[0].extent
-    return emit(op.name, operands, extent, dtype, op.attributes, op.regions, op.detail)
+    return emit(op.name, operands, extent, dtype, op.attributes, op.regions)
 
 
 def wrap_results(

@@ -27,7 +27,7 @@ _NEVER_ADD = (
     *_TRANSPARENT,
     *("compare", "maximum", "minimum", "abs", "sqrt", "floor", "ceil", "convert", "is_finite"),
     *("bitcast_convert", "dot_general", "convolution", "optimization_barrier", "sort", "while"),
-    "dynamic_update_slice",
+    *("dynamic_update_slice", "custom_call"),
 )
 
 

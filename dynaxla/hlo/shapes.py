@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dynaxla.hlo import axes, dtypes, padding, static
 from dynaxla.hlo.dtypes import DType
-from dynaxla.hlo.graph import Number, Value, emit, int_array
+from dynaxla.hlo.graph import Number, Value, emit
 from dynaxla.hlo.static import replaced
 from dynaxla.ir import sizes
 from dynaxla.ir.sizes import Dim, Shape, Size
@@ -47,7 +47,8 @@ def _is_spread(x: Value, axis: int) -> bool:
     """Whether `x` only repeats itself along `axis`, so that any packing suits it."""
     if x.op.name != "broadcast_in_dim":
         return False
-    return axis not in x.op.detail or x.op.operands[0].extent[x.op.detail.index(axis)] == 1
+    dims = x.op.attributes["broadcast_dimensions"]
+    return axis not in dims or x.op.operands[0].extent[dims.index(axis)] == 1
 
 
 def broadcast_shape(values: Sequence[Value]) -> Shape:
@@ -83,15 +84,14 @@ def transpose(x: Value, permutation: Sequence[int]) -> Value:
     order = [axis % x.ndim for axis in permutation]
     shape = [x.shape[axis] for axis in order]
     if x.op.name == "transpose":
-        x, order = x.op.operands[0], [x.op.detail[axis] for axis in order]
+        x, order = x.op.operands[0], [x.op.attributes["permutation"][axis] for axis in order]
     if order == sorted(order):
         return x.labelled(shape)
     if x.op.name == "broadcast_in_dim":
-        dims = [order.index(axis) for axis in x.op.detail]
+        dims = [order.index(axis) for axis in x.op.attributes["broadcast_dimensions"]]
         if dims == sorted(dims):
             return static.broadcast(x.op.operands[0], shape, dims)
-    attributes = f"permutation = {int_array(order)}"
-    return emit("transpose", [x], shape, x.dtype, attributes, (), tuple(order))
+    return emit("transpose", [x], shape, x.dtype, {"permutation": tuple(order)})
 
 
 def physical_order(values: Sequence[Value]) -> list[int] | None:
@@ -100,7 +100,7 @@ def physical_order(values: Sequence[Value]) -> list[int] | None:
     Transposes thus sink through the ops between two convolutions, meet, and cancel.
     """
     solid = [x for x in values if x.op.name != "broadcast_in_dim"]
-    orders = {x.op.detail if x.op.name == "transpose" else None for x in solid}
+    orders = {x.op.attributes.get("permutation") for x in solid}
     rank = values[0].ndim
     channels_last = (0, rank - 1, *range(1, rank - 1))
     order = channels_last if rank > 3 and channels_last in orders else None
@@ -160,7 +160,7 @@ def _before_updates(x: Value, axis: int, start: int, length: int) -> tuple[Value
         old, update, *offsets = x.op.operands
         if offsets[axis].op.name != "constant":
             break
-        first, count = int(offsets[axis].op.detail), update.extent[axis]
+        first, count = int(offsets[axis].op.attributes["value"]), update.extent[axis]
         if start + length <= first or first + count <= start:
             x = old.buffer
             continue
@@ -188,7 +188,7 @@ def narrow(x: Value, axis: int, start: Dim | Value, length: Dim, step: int = 1) 
         # XLA would shift a window whose padding overhangs the buffer.
         x = static.grow(x, axis, _latest(x, axis, start) + span)
     x = static.grow(x, axis, span)
-    attributes = f"slice_sizes = {int_array(replaced(x.extent, axis, span))}"
+    attributes = {"slice_sizes": tuple(replaced(x.extent, axis, span))}
     shape = replaced(x.shape, axis, span)
     window = emit("dynamic_slice", [x, *_offsets(x, axis, start)], shape, x.dtype, attributes)
     return static.slice_axis(window, axis, 0, length, step)
@@ -229,7 +229,7 @@ def _concatenate(values: Sequence[Value], axis: int) -> Value:
     total: Dim = sum(part.shape[axis] for part in parts)
     if not any(isinstance(part.shape[axis], Size) for part in parts[:-1]):
         shape = replaced(common, axis, sum(part.extent[axis] for part in parts))
-        joined = emit("concatenate", parts, shape, parts[0].dtype, f"dimension = {axis} : i64")
+        joined = emit("concatenate", parts, shape, parts[0].dtype, {"dimension": axis})
         return padding.fit(joined, axis, total)
     if len(parts) == 2 and sizes.same(parts[1].shape[axis], 1):
         # One more row, as when a cache grows: a single pass, where a write would copy twice.
@@ -251,7 +251,7 @@ def stack(values: Sequence[Value], axis: int) -> Value:
 
 def reverse(x: Value, along: Sequence[int]) -> Value:
     x = padding.compact(x, along)
-    flipped = emit("reverse", [x], x.shape, x.dtype, f"dimensions = {int_array(along)}")
+    flipped = emit("reverse", [x], x.shape, x.dtype, {"dimensions": tuple(along)})
     for axis in along:
         if isinstance(dim := x.shape[axis], Size):
             whole = flipped.labelled(replaced(flipped.shape, axis, x.extent[axis]))

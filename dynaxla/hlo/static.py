@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from dynaxla.hlo import dtypes
+from dynaxla.hlo.attributes import GatherDimensions
 from dynaxla.hlo.dtypes import DType
-from dynaxla.hlo.graph import Number, Value, emit, int_array
+from dynaxla.hlo.graph import Number, Value, emit
 from dynaxla.ir.sizes import Dim
 
 _NUMPY_KINDS = {"signed": "i", "unsigned": "u", "float": "f", "complex": "c"}
@@ -26,27 +27,18 @@ def constant(value: Number | Sequence[Number] | np.ndarray, dtype: DType) -> Val
         value %= 2**64
     with np.errstate(all="ignore"):
         data = np.asarray(value).astype(bool if dtype is dtypes.pred else _numpy_type(dtype))
-    if data.size == 0:
-        literal = ""
-    elif dtype is dtypes.pred or (data.ndim == 0 and dtype.is_integer):
-        literal = str(data.tolist()).lower()
-    elif data.ndim == 0 and dtype.is_float and math.isfinite(data):
-        literal = f"{float(data):.{8 if dtype.bits == 32 else 16}e}"
-    else:
-        literal = f'"0x{data.tobytes().hex()}"'
-    type_ = f"tensor<{''.join(f'{n}x' for n in data.shape)}{dtype.name}>"
-    return emit("constant", [], data.shape, dtype, f"value = dense<{literal}> : {type_}", (), data)
+    return emit("constant", [], data.shape, dtype, {"value": data})
 
 
 def broadcast(x: Value, shape: Sequence[Dim], dims: Sequence[int]) -> Value:
     if x.op.name == "broadcast_in_dim":
-        x, dims = x.op.operands[0], [dims[axis] for axis in x.op.detail]
-    attributes = f"broadcast_dimensions = {int_array(dims)}"
-    return emit("broadcast_in_dim", [x], shape, x.dtype, attributes, (), tuple(dims))
+        inner = x.op.attributes["broadcast_dimensions"]
+        x, dims = x.op.operands[0], [dims[axis] for axis in inner]
+    return emit("broadcast_in_dim", [x], shape, x.dtype, {"broadcast_dimensions": tuple(dims)})
 
 
 def iota(length: int, dtype: DType) -> Value:
-    return emit("iota", [], [length], dtype, "iota_dimension = 0 : i64")
+    return emit("iota", [], [length], dtype, {"iota_dimension": 0})
 
 
 def reshape(x: Value, shape: Sequence[Dim]) -> Value:
@@ -66,11 +58,11 @@ def slice_axis(x: Value, axis: int, start: int, length: Dim, step: int = 1) -> V
         return x.labelled(shape)
     start = start if extent[axis] else 0
     limit = start + max((extent[axis] - 1) * step + 1, 0)
-    attributes = (
-        f"start_indices = {int_array(replaced([0] * x.ndim, axis, start))}, "
-        f"limit_indices = {int_array(replaced(x.extent, axis, limit))}, "
-        f"strides = {int_array(replaced([1] * x.ndim, axis, step))}"
-    )
+    attributes = {
+        "start_indices": tuple(replaced([0] * x.ndim, axis, start)),
+        "limit_indices": tuple(replaced(x.extent, axis, limit)),
+        "strides": tuple(replaced([1] * x.ndim, axis, step)),
+    }
     return emit("slice", [x], shape, x.dtype, attributes)
 
 
@@ -82,10 +74,8 @@ def pad(x: Value, fill: Value, widths: Sequence[tuple[int, int, int]]) -> Value:
         low + high + n + max(n - 1, 0) * between if low or high or between else dim
         for dim, n, (low, high, between) in zip(x.shape, x.extent, widths, strict=True)
     ]
-    lows, highs, gaps = map(int_array, zip(*widths, strict=True))
-    attributes = (
-        f"edge_padding_low = {lows}, edge_padding_high = {highs}, interior_padding = {gaps}"
-    )
+    lows, highs, gaps = zip(*widths, strict=True)
+    attributes = {"edge_padding_low": lows, "edge_padding_high": highs, "interior_padding": gaps}
     return emit("pad", [x, fill], shape, x.dtype, attributes)
 
 
@@ -101,13 +91,17 @@ def gather_axis(x: Value, axis: int, positions: Value) -> Value:
     shape = replaced(x.shape, axis, positions.shape[0])
     if 0 in x.extent:
         return broadcast(constant(0, x.dtype), shape, [])
-    kept = [other for other in range(x.ndim) if other != axis]
-    attributes = (
-        f"dimension_numbers = #stablehlo.gather<offset_dims = {kept}, "
-        f"collapsed_slice_dims = [{axis}], start_index_map = [{axis}], index_vector_dim = 1>, "
-        f"slice_sizes = {int_array(replaced(x.extent, axis, 1))}"
-    )
-    return emit("gather", [x, positions], shape, x.dtype, attributes, (), axis)
+    attributes = {
+        "dimension_numbers": gather_dimensions(x.ndim, axis),
+        "slice_sizes": tuple(replaced(x.extent, axis, 1)),
+    }
+    return emit("gather", [x, positions], shape, x.dtype, attributes)
+
+
+def gather_dimensions(rank: int, axis: int) -> GatherDimensions:
+    """Those of `gather_axis`."""
+    kept = tuple(other for other in range(rank) if other != axis)
+    return GatherDimensions(kept, (axis,), (axis,), 1)
 
 
 def replaced(items: Sequence, position: int, item: object) -> list:

@@ -30,7 +30,7 @@ def _compile(trace: Trace, types: Sequence[ArrayType], target: targets.Target, d
     with hlo.Builder(target.name).active() as builder:
         main = builder.main
         main.results = trace.emit([main.add_argument(t.shape, HLO_TYPES[t.dtype]) for t in types])
-        text = hlo.module_text(main, "from_jax")
+        text = hlo.Module("from_jax", main).text
     return xla.compile_module(device, text, target.flags(Settings()) | target.foreign_flags)
 
 

@@ -104,21 +104,24 @@ class Trace:
         """Within another trace, such as that of its gradient."""
         return jax.extend.core.jaxpr_as_fun(self._traced.jaxpr)(*arrays)
 
-    def _link(self, platform: str) -> tuple[str, str]:
+    def _link(self, platform: str) -> tuple[str, str, list[str]]:
         with self._settings():
-            text = self._traced.lower(lowering_platforms=(platform,)).as_text()
-        if "python_cpu_callback" in text or "python_gpu_callback" in text:
+            lowered = self._traced.lower(lowering_platforms=(platform,))
+        name, text, kernels = jax_modules.private_functions(lowered.as_text())
+        if any(
+            kernel.endswith(("python_cpu_callback", "python_gpu_callback")) for kernel in kernels
+        ):
             raise NotImplementedError(
                 "the JAX function calls back into Python, as jax.debug.print and "
                 "jax.pure_callback do, which only JAX's own runtime can serve"
             )
-        return jax_modules.private_functions(text)
+        return name, text, kernels
 
     def emit(self, operands: Sequence[hlo.Value]) -> list[hlo.Value]:
         """Call it in the module being built."""
         target = hlo.builder().target
-        name, text = self._linked(targets.HOST if target == PORTABLE else target)
-        is_plain = target != PORTABLE or "stablehlo.custom_call" not in text
+        name, text, kernels = self._linked(targets.HOST if target == PORTABLE else target)
+        is_plain = target != PORTABLE or not kernels
         require(is_plain, "its JAX function calls a kernel that only jaxlib has")
         results = [(result.shape, HLO_TYPES[result.dtype]) for result in self.results]
-        return hlo.call_foreign(name, text, operands, results)
+        return hlo.call_foreign(name, text, operands, results, kernels)

@@ -2,13 +2,14 @@
 
 from dynaxla import hlo
 from dynaxla.hlo import Value
+from dynaxla.hlo.attributes import Enum
 from dynaxla.hlo.graph import emit
 
 # With its type spelled out, this comparison is told apart from any that a program makes.
-_NONZERO = (
-    "comparison_direction = #stablehlo<comparison_direction GT>, "
-    "compare_type = #stablehlo<comparison_type UNSIGNED>"
-)
+_NONZERO = {
+    "comparison_direction": Enum("comparison_direction", "GT"),
+    "compare_type": Enum("comparison_type", "UNSIGNED"),
+}
 _VIEWS = ("reshape", "transpose", "slice", "dynamic_slice", "broadcast_in_dim")
 
 
@@ -24,9 +25,9 @@ def normalized(x: Value) -> Value:
 def to_bytes(x: Value) -> Value:
     """The bytes behind `x`, which are the original ones if it is only a view of them."""
     op = x.op
-    if op.attributes == _NONZERO:
+    if op.name == "compare" and op.attributes == _NONZERO:
         return op.operands[0].labelled(x.shape)
     if op.name in _VIEWS:
         operands = [to_bytes(y) if y.dtype is hlo.pred else y for y in op.operands]
-        return emit(op.name, operands, x.shape, hlo.u8, op.attributes, (), op.detail)
+        return emit(op.name, operands, x.shape, hlo.u8, op.attributes)
     return hlo.convert(x, hlo.u8)

@@ -6,6 +6,7 @@ A target that has library kernels overrides them.
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.hlo.attributes import Enum
 from dynaxla.hlo.graph import emit
 from dynaxla.hlo.overrides import overridable
 from dynaxla.lowering import matrices
@@ -15,7 +16,7 @@ _LARGEST_UNBLOCKED_LU = 256
 
 
 def _cholesky_or_nan(a: Value) -> Value:
-    return emit("cholesky", [a], a.shape, a.dtype, "lower = true")
+    return emit("cholesky", [a], a.shape, a.dtype, {"lower": True})
 
 
 def _has_failed(factor: Value) -> Value:
@@ -50,10 +51,12 @@ def cholesky(a: Value) -> tuple[Value, Value]:
 @overridable
 def triangular_solve(a: Value, b: Value, lower: bool, unit: bool) -> Value:
     """`x` such that ``a @ x == b``."""
-    attributes = (
-        f"left_side = true, lower = {str(lower).lower()}, unit_diagonal = {str(unit).lower()}, "
-        "transpose_a = #stablehlo<transpose NO_TRANSPOSE>"
-    )
+    attributes = {
+        "left_side": True,
+        "lower": lower,
+        "unit_diagonal": unit,
+        "transpose_a": Enum("transpose", "NO_TRANSPOSE"),
+    }
     return emit("triangular_solve", [a, b], b.shape, b.dtype, attributes)
 
 

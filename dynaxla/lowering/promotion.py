@@ -128,5 +128,6 @@ def common(*operands: hlo.Operand) -> hlo.DType:
 def literal(x: Any) -> Any:
     """The Python number that `x` is known to be while lowering, or None."""
     if isinstance(x, hlo.Value):
-        return x.op.detail.item() if x.op.name == "constant" and x.ndim == 0 else None
+        is_known = x.op.name == "constant" and x.ndim == 0
+        return x.op.attributes["value"].item() if is_known else None
     return None if isinstance(x, Size) else x

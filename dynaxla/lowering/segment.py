@@ -1,7 +1,6 @@
 """Lower a whole segment to StableHLO, or try one node to learn whether and how it can be."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 
 from dynaxla import hlo
 from dynaxla.errors import CompilationError, NeedsExact, Unsupported
@@ -14,19 +13,6 @@ from dynaxla.lowering.emitter import Emitter
 from dynaxla.settings import Settings
 
 _TRIAL_CAPACITY = 256
-
-
-@dataclass(frozen=True)
-class Module:
-    """A lowered segment.
-
-    Its arguments are the segment's inputs, then, if there are any `operand_symbols`, an int64
-    vector of their true values. Its results are the segment's outputs, then, if there are any
-    `checks`, an int32 scalar: zero, or one more than the index of the first check that failed.
-    """
-
-    text: str
-    checks: tuple[hlo.Check, ...]
 
 
 class StaysExact(NeedsExact):
@@ -75,7 +61,13 @@ def lower(
     target: str,
     settings: Settings,
     passes: Iterable[Callable[[hlo.Block], None]],
-) -> Module:
+) -> hlo.Module:
+    """The module's arguments are the segment's inputs, and its results the segment's outputs.
+
+    If there are `operand_symbols`, a last argument holds their true values as an int64 vector. If
+    there are checks, a last result is an int32 scalar: zero, or one more than the index of the
+    first check that failed.
+    """
     with building(target, settings) as builder:
         emitter = Emitter(padded_sizes(segment.symbols, sizing))
         node = segment.nodes[0]
@@ -99,7 +91,7 @@ def lower(
         builder.main.results = results if builder.failure is None else [*results, builder.failure]
         for hlo_pass in passes:
             hlo_pass(builder.main)
-        return Module(hlo.module_text(builder.main, segment.name), tuple(builder.checks))
+        return hlo.Module(segment.name, builder.main, tuple(builder.checks))
 
 
 def try_lowering(

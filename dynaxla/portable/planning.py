@@ -9,8 +9,8 @@ from dynaxla import targets
 from dynaxla.compat.operators import operator_of
 from dynaxla.errors import DynaxlaError, FallbackError
 from dynaxla.frontend.importer import import_graph
+from dynaxla.hlo import Module
 from dynaxla.ir.plan import Node, Place, Plan, Segment, Sizing, TensorType, Var
-from dynaxla.lowering.segment import Module
 from dynaxla.lowering.table import PORTABLE
 from dynaxla.options import Options
 from dynaxla.passes import pipeline

@@ -72,7 +72,7 @@ class Target:
         # Otherwise XLA skips the rounding to bfloat16 between ops.
         return {"xla_allow_excess_precision": False}
 
-    def flags_for(self, text: str, flags: dict[str, Any]) -> dict[str, Any]:
+    def flags_for(self, module: hlo.Module, flags: dict[str, Any]) -> dict[str, Any]:
         """`flags`, adapted to what this module holds."""
         return flags
 
@@ -106,7 +106,7 @@ class Target:
         """The sizing to compile for, where the buckets suggest `sizing`."""
         return sizing
 
-    def lower(self, segment: Segment, sizing: Sizing, settings: Settings) -> lowering.Module:
+    def lower(self, segment: Segment, sizing: Sizing, settings: Settings) -> hlo.Module:
         return lowering.lower(segment, sizing, self.rules, settings, self.hlo_passes)
 
     def memory_without_hardware(self, text: str, settings: Settings, mesh: Axes = ()) -> Memory:

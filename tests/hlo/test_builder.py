@@ -29,7 +29,7 @@ def run(function, x, shape=None):
         builder.main.results = [hlo.compact(result, range(result.ndim))]
         for hlo_pass in target.hlo_passes:
             hlo_pass(builder.main)
-        text = hlo.module_text(builder.main, "test")
+        text = hlo.Module("test", builder.main).text
     widths = [(0, capacity - n) for capacity, n in zip(argument.extent, x.shape, strict=True)]
     padded = torch.tensor(np.pad(x, widths, constant_values=np.nan), dtype=torch.float32)
     executable = xla.compile_module(device, text, target.flags(Settings()))
@@ -98,7 +98,7 @@ def test_dead_ops_are_left_out_and_common_subexpressions_merged():
         x = builder.main.add_argument([2], hlo.f32)
         hlo.log(x)
         builder.main.results = [hlo.exp(x) + hlo.exp(x)]
-    text = hlo.module_text(builder.main, "test")
+    text = hlo.Module("test", builder.main).text
     assert (text.count("stablehlo.log"), text.count("stablehlo.exponential")) == (0, 1)
 
 
@@ -126,7 +126,7 @@ def test_a_private_function_is_printed_once_and_sees_padded_sizes():
         layer(-result)
         result = result + hlo.convert(hlo.builder().failure, hlo.f32)
         hlo.builder().main.results = [result]
-        assert hlo.module_text(hlo.builder().main, "test").count("func.func") == 3
+        assert hlo.Module("test", hlo.builder().main).text.count("func.func") == 3
         return result
 
     once = x + 2 * x.sum()

@@ -68,7 +68,7 @@ def top_positions(x: Value, axis: int, k: Dim, largest: bool = True) -> Value:
     key = hlo.mask(key, [x.ndim - 1], -math.nan)
     shape = [*key.shape[:-1], k]
     types = [(shape, hlo.f32), (shape, hlo.i32)]
-    positions = emit_many("chlo.top_k", [key], types, f"k = {k} : i64")[1]
+    positions = emit_many("chlo.top_k", [key], types, {"k": k})[1]
     return hlo.convert(hlo.move_axis(positions, -1, axis), hlo.i64)
 
 

@@ -34,7 +34,7 @@ def keep_heavy_constants(main: Block) -> None:
     for block, ops in live_blocks(main):
         heavy: set[Instruction] = set()
         for op in ops:
-            if op.name in ("if", "while", "optimization_barrier"):
+            if op.name in ("if", "while", "optimization_barrier", "custom_call"):
                 continue
             if all(x.op in constants for x in op.operands):
                 is_heavy = op.name in _HEAVY and op.operands and _volume(op) > _MOST_FOLDED_ELEMENTS

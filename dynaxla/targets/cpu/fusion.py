@@ -8,8 +8,7 @@ such a value makes XLA compute it once and store it.
 import math
 
 from dynaxla.hlo.control import barrier
-from dynaxla.hlo.graph import Block, Instruction, Value
-from dynaxla.hlo.printer import live_ops
+from dynaxla.hlo.graph import Block, Instruction, Value, live_ops
 from dynaxla.hlo.rewriting import MOVES, UNFUSED, live_blocks, replace_operands, wrap_results
 
 _MOVES = (*MOVES, "iota", "constant")
@@ -36,7 +35,7 @@ def _repeated_rows(ops: list[Instruction]) -> set[Instruction]:
         if op.name != "broadcast_in_dim" or _volume(op.results[0]) < _SMALLEST * _MANY_REPEATS:
             continue
         row, spread = op.operands[0], op.results[0]
-        is_row = spread.ndim - 1 in op.detail and row.extent[-1] > 1
+        is_row = spread.ndim - 1 in op.attributes["broadcast_dimensions"] and row.extent[-1] > 1
         if is_row and _volume(spread) >= _MANY_REPEATS * _volume(row):
             last = _behind_moves(row.op)
             is_arithmetic = row.dtype.is_float and _is_fused(last)

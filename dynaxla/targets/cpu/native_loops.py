@@ -8,17 +8,18 @@ from collections.abc import Callable, Sequence
 
 from dynaxla import hlo
 from dynaxla.hlo import Value
-from dynaxla.hlo.graph import emit, emit_many, int_array, region
+from dynaxla.hlo.graph import emit, emit_many, region
 
 Index = Value | int
 
-_ONE_KERNEL = 'mhlo.frontend_attributes = {xla_cpu_small_call = "true", inlineable = "false"}'
+_ONE_KERNEL = {"mhlo.frontend_attributes": {"xla_cpu_small_call": "true", "inlineable": "false"}}
 
 
 def natively(body: Callable[[], Sequence[Value]]) -> list[Value]:
     """Run `body` as one kernel, on one thread. It may hold only loops, slices and arithmetic."""
     results = hlo.function([], body)()
-    results[0].op.attributes += f", {_ONE_KERNEL}"
+    call = results[0].op
+    call.attributes = {**call.attributes, **_ONE_KERNEL}
     return results
 
 
@@ -27,7 +28,7 @@ def _starts(starts: Sequence[Index]) -> list[Value]:
 
 
 def read(x: Value, starts: Sequence[Index], shape: Sequence[int]) -> Value:
-    attributes = f"slice_sizes = {int_array(shape)}"
+    attributes = {"slice_sizes": tuple(shape)}
     return emit("dynamic_slice", [x, *_starts(starts)], shape, x.dtype, attributes)
 
 
@@ -60,4 +61,4 @@ def for_range(
         region(types, lambda i, *_: i < stop),
         region(types, lambda i, *rest: [i + step, *body(i, *rest)]),
     ]
-    return emit_many("while", carried, types, "", regions)[1:]
+    return emit_many("while", carried, types, regions=regions)[1:]

@@ -27,7 +27,7 @@ def free_letters(equation: Equation, letters: str) -> list[str]:
 
 def minor_letter(x: Value, letters: str) -> str:
     """The axis that is contiguous in memory, looking through a transpose."""
-    stored = x.op.detail if x.op.name == "transpose" else range(x.ndim)
+    stored = x.op.attributes.get("permutation", range(x.ndim))
     long = [axis for axis in range(x.ndim) if x.extent[axis] > 1]
     return letters[max(long, key=stored.__getitem__)] if long else ""
 

@@ -4,10 +4,14 @@ Nothing depends on such a dot, so XLA's scheduler leaves it to the end and keeps
 every activation until then. A barrier makes the next dot wait for it.
 """
 
-from dynaxla.hlo.graph import Block, Instruction, Value
-from dynaxla.hlo.printer import live_ops
+from dynaxla.hlo.graph import Block, Instruction, Value, live_ops
 
-_HEAVY = ("dot_general", "convolution")
+_HEAVY = ("dot_general", "convolution", "custom_call")
+
+
+def _is_heavy(op: Instruction) -> bool:
+    """A custom call that runs no kernel is only an annotation."""
+    return op.name in _HEAVY and (op.name != "custom_call" or bool(op.kernels))
 
 
 def _barrier(values: list[Value]) -> Instruction:
@@ -27,14 +31,14 @@ def finish_leaves_early(block: Block) -> None:
     ops = [op for op in block.ops if op in live]
     feeds_heavy: set[Instruction] = set()
     for op in reversed(ops):
-        if op.name in _HEAVY or op.regions[1:] or op in feeds_heavy:
+        if _is_heavy(op) or op.regions[1:] or op in feeds_heavy:
             feeds_heavy.update(x.op for x in op.operands)
     block.ops = []
     leaves: list[Value] = []
     for op in ops:
-        if op.name in _HEAVY and op not in feeds_heavy:
+        if _is_heavy(op) and op not in feeds_heavy:
             leaves.append(op.results[0])
-        elif op.name in _HEAVY and leaves and _is_computed(op.operands[0]):
+        elif _is_heavy(op) and leaves and op.operands and _is_computed(op.operands[0]):
             block.ops.append(barrier := _barrier([op.operands[0], *leaves]))
-            op.operands, leaves = [barrier.results[0], op.operands[1]], []
+            op.operands, leaves = [barrier.results[0], *op.operands[1:]], []
         block.ops.append(op)

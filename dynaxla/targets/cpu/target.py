@@ -2,13 +2,13 @@
 
 import functools
 import math
-import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 
+from dynaxla import hlo
 from dynaxla.compat import xla
 from dynaxla.compat.tensors import float32_precision
 from dynaxla.devices import forks, openmp, pool
@@ -51,7 +51,6 @@ _FLAGS: dict[str, Any] = {
     # Generates the code of an executable on two threads.
     "xla_cpu_parallel_codegen_split_count": 2,
 }
-_NARROW_DOT = re.compile(r"stablehlo\.dot_general.* : \(tensor<[\dx]*(bf16|i8)>")
 _client_lock = threading.Lock()
 
 
@@ -86,12 +85,13 @@ class CPU(Target):
     def flags(self, settings: Settings) -> dict[str, Any]:
         return super().flags(settings) | _FLAGS
 
-    def flags_for(self, text: str, flags: dict[str, Any]) -> dict[str, Any]:
+    def flags_for(self, module: hlo.Module, flags: dict[str, Any]) -> dict[str, Any]:
         """XLA widens a narrow dot's operands, unless the library takes each dot by itself.
 
         Then it takes no conversion along, so other modules are better off without.
         """
-        if flags[_LIBRARY_FUSION] == _FLAGS[_LIBRARY_FUSION] and _NARROW_DOT.search(text):
+        dot_types = {op.operands[0].dtype for op in module.ops if op.name == "dot_general"}
+        if flags[_LIBRARY_FUSION] == _FLAGS[_LIBRARY_FUSION] and dot_types & {hlo.bf16, hlo.i8}:
             return flags | {_LIBRARY_FUSION: self.foreign_flags[_LIBRARY_FUSION]}
         return flags
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from dynaxla import hlo
 from dynaxla.hlo import Value, static
-from dynaxla.hlo.graph import Instruction, emit
+from dynaxla.hlo.graph import Instruction
 from dynaxla.hlo.rewriting import UNFUSED, live_blocks, rebuild
 from dynaxla.lowering.storing import stored
 
@@ -31,7 +31,7 @@ def _runs(op: Instruction) -> list[list[int]]:
     """The operand's long axes in the result's order, with those that stay neighbours together."""
     long = [axis for axis, length in enumerate(op.operands[0].extent) if length > 1]
     runs: list[list[int]] = []
-    for axis in (axis for axis in op.detail if axis in long):
+    for axis in (axis for axis in op.attributes["permutation"] if axis in long):
         if runs and long.index(runs[-1][-1]) + 1 == long.index(axis):
             runs[-1].append(axis)
         else:
@@ -47,7 +47,7 @@ def _read_stride(op: Instruction) -> int:
 def _write_stride(op: Instruction) -> int:
     """How far apart the operand's neighbours are in the result."""
     minor = max(map(max, _runs(op)))
-    return math.prod(op.results[0].extent[op.detail.index(minor) + 1 :])
+    return math.prod(op.results[0].extent[op.attributes["permutation"].index(minor) + 1 :])
 
 
 def _is_strided(op: Instruction) -> bool:
@@ -67,22 +67,14 @@ def _made_on_the_spot(ops: list[Instruction]) -> set[Instruction]:
     return found
 
 
-def _row_major(x: Value) -> Value:
-    """Left to choose, XLA would only relabel the axes here, and move the elements later."""
-    layout = f"[dense<{list(reversed(range(x.ndim)))}> : tensor<{x.ndim}xindex>]"
-    attributes = (
-        f'call_target_name = "LayoutConstraint", operand_layouts = {layout}, '
-        f"result_layouts = {layout}"
-    )
-    return emit("custom_call", [x], x.shape, x.dtype, attributes)
-
-
 def _alone(op: Instruction) -> Value:
     x, runs = op.operands[0].buffer, _runs(op)
     in_order = sorted(runs)
     merged = [math.prod(x.extent[axis] for axis in run) for run in in_order]
     [source] = hlo.barrier(static.reshape(stored(x), merged))
-    [moved] = hlo.barrier(_row_major(hlo.transpose(source, [in_order.index(r) for r in runs])))
+    transposed = hlo.transpose(source, [in_order.index(run) for run in runs])
+    # Left to choose the layout, XLA would only relabel the axes here, and move the elements later.
+    [moved] = hlo.barrier(hlo.row_major(transposed))
     return static.reshape(moved, op.results[0].extent)
 
 

@@ -18,4 +18,4 @@ def keep_narrow(main: Block) -> None:
                 inner = Instruction(op.name, op.operands, op.attributes, location=op.location)
                 inner.results = [Value(inner, 0, op.results[0].shape, narrow)]
                 block.ops.insert(block.ops.index(op), inner)
-                op.name, op.operands, op.attributes = "convert", inner.results, ""
+                op.name, op.operands, op.attributes = "convert", inner.results, {}

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Sequence
 
 from dynaxla import hlo
@@ -13,7 +12,6 @@ from dynaxla.ir.plan import Segment, Sizing, TensorType
 from dynaxla.lowering.segment import padded_sizes
 from dynaxla.settings import Settings
 
-_MAIN = re.compile(r"^(  func\.func public @main\()(.*?)(\) -> )", re.MULTILINE)
 # Batch and sequence, which inputs are split along. Further axes would only make the flags large.
 _AXES_OF_A_FLAG = 2
 
@@ -75,25 +73,3 @@ def leave_flags_apart(main: Block) -> None:
             for number in [hlo.constant(position, hlo.i32)]
         ]
         main.results = [*main.results[:-1], *(hlo.mask(x, range(x.ndim), 0) for x in flags)]
-
-
-def annotated(text: str, mesh: Axes, shardings: Sequence[Sharding]) -> str:
-    """The module with Shardy's attributes. Arguments beyond `shardings` are replicated."""
-
-    def argument(position: int, declared: str) -> str:
-        whole = [()] * len(re.findall(r"\d+x", declared))
-        axes = shardings[position] if position < len(shardings) else whole
-        dims = ", ".join("{" + ", ".join(f'"{name}"' for name in names) + "}" for names in axes)
-        return f"{declared} {{sdy.sharding = #sdy.sharding<@mesh, [{dims}]>}}"
-
-    def signature(found: re.Match[str]) -> str:
-        arguments = enumerate(filter(None, found[2].split(", ")))
-        return found[1] + ", ".join(argument(*pair) for pair in arguments) + found[3]
-
-    head, body = text.split(" {\n", 1)
-    count = part_count([name for name, _ in mesh], mesh)
-    axes = ", ".join(f'"{name}"={size}' for name, size in mesh)
-    return (
-        f"{head} attributes {{mhlo.num_partitions = {count} : i32}} {{\n"
-        f"  sdy.mesh @mesh = <[{axes}]>\n{_MAIN.sub(signature, body, count=1)}"
-    )

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from dynaxla import hlo
 from dynaxla.compat import pjrt, xla
 from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo
-from dynaxla.lowering import segment as lowering
 from dynaxla.settings import Settings
 from dynaxla.targets.base import Memory, Target, Unguarded
 from dynaxla.targets.pjrt import host_arrays, platforms, sharding, unflatten
@@ -32,8 +32,8 @@ class Remote(Target):
     def flags(self, settings: Settings) -> dict[str, Any]:
         return self.compiler.flags(settings)
 
-    def flags_for(self, text: str, flags: dict[str, Any]) -> dict[str, Any]:
-        return self.compiler.flags_for(text, flags)
+    def flags_for(self, module: hlo.Module, flags: dict[str, Any]) -> dict[str, Any]:
+        return self.compiler.flags_for(module, flags)
 
     def precisions(self) -> tuple[str, str]:
         return self.compiler.precisions()
@@ -51,13 +51,12 @@ class Remote(Target):
     def fit(self, segment: Segment, sizing: Sizing, settings: Settings) -> Sizing:
         return sharding.divisible(segment, sizing, settings, self.mesh) if self.mesh else sizing
 
-    def lower(self, segment: Segment, sizing: Sizing, settings: Settings) -> lowering.Module:
+    def lower(self, segment: Segment, sizing: Sizing, settings: Settings) -> hlo.Module:
         module = super().lower(segment, sizing, settings)
         if not self.mesh:
             return module
         shardings = sharding.of_buffers(segment, sizing, settings, self.mesh)
-        text = sharding.annotated(module.text, self.mesh, shardings)
-        return dataclasses.replace(module, text=text)
+        return dataclasses.replace(module, mesh=self.mesh, shardings=shardings)
 
     def memory_without_hardware(
         self, text: str, settings: Settings, mesh: pjrt.Axes = ()

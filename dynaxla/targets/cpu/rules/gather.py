@@ -14,7 +14,7 @@ def _offsets(index: Value, length: int, stride: int) -> Value:
     """Computed once for each distinct index, and not for each element that is read."""
     if index.op.name == "broadcast_in_dim":
         distinct = _offsets(index.op.operands[0].buffer, length, stride)
-        return static.broadcast(distinct, index.shape, index.op.detail)
+        return static.broadcast(distinct, index.shape, index.op.attributes["broadcast_dimensions"])
     return hlo.barrier(hlo.convert(hlo.clamp(index, 0, length - 1), hlo.i32) * stride)[0]
 
 

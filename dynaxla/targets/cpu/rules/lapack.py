@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from dynaxla import hlo
 from dynaxla.compat import lapack
 from dynaxla.errors import require
 from dynaxla.hlo import DType, Value
-from dynaxla.hlo.graph import emit_many
 from dynaxla.ir import sizes
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering import factorizations, matrices
@@ -33,21 +33,20 @@ def _call(
     dtype, batch = operands[0].dtype, operands[0].shape[:-2]
     types = [([*batch, *shape], result_dtype) for shape, result_dtype in results]
 
-    def layouts(ranks: Sequence[int]) -> str:
+    def layout(rank: int) -> list[int] | None:
         """Minor to major. LAPACK's matrices are column-major."""
-        orders = [list(reversed(range(rank))) for rank in ranks]
-        orders = [[o[1], o[0], *o[2:]] if len(o) == len(batch) + 2 else o for o in orders]
-        return ", ".join(f"dense<{o or ''}> : tensor<{len(o)}xindex>" for o in orders)
+        is_matrix = rank == len(batch) + 2
+        return [rank - 2, rank - 1, *reversed(range(rank - 2))] if is_matrix else None
 
     routine = _COMPLEX_ROUTINES.get(routine, routine) if dtype.is_complex else routine
-    config = ", ".join(f"{name} = {ord(letter)} : ui8" for name, letter in options.items())
-    attributes = (
-        f'call_target_name = "{lapack.KERNEL_PREFIX}{_TYPE_LETTERS[dtype]}{routine}_ffi", '
-        f"api_version = 4 : i32, backend_config = {{{config}}}, "
-        f"operand_layouts = [{layouts([x.ndim for x in operands])}], "
-        f"result_layouts = [{layouts([len(shape) for shape, _ in types])}]"
+    return hlo.custom_call(
+        f"{lapack.KERNEL_PREFIX}{_TYPE_LETTERS[dtype]}{routine}_ffi",
+        operands,
+        types,
+        {name: np.uint8(ord(letter)) for name, letter in options.items()},
+        operand_layouts=[layout(x.ndim) for x in operands],
+        result_layouts=[layout(len(shape)) for shape, _ in types],
     )
-    return emit_many("custom_call", operands, types, attributes)
 
 
 def _like(x: Value) -> tuple[Sequence[Dim], DType]:

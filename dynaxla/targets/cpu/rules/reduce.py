@@ -28,7 +28,7 @@ def reduce_axis_by_axis(x: Value, along: Sequence[int], combiner: Combiner) -> V
     if 0 in x.extent:
         return _reduce_at_once(x, along, combiner)
     # Work in the order of memory, where a run of neighbouring axes is one axis.
-    stored = list(x.op.detail) if x.op.name == "transpose" else list(range(x.ndim))
+    stored = list(x.op.attributes.get("permutation", range(x.ndim)))
     x = shapes.transpose(x, [stored.index(axis) for axis in range(x.ndim)])
     kept = [stored[axis] for axis in range(x.ndim) if axis not in along]
     kept_extent = [x.extent[axis] for axis in sorted(kept)]

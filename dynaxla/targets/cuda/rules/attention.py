@@ -9,7 +9,7 @@ from typing import Any
 
 from dynaxla import hlo
 from dynaxla.hlo import Value
-from dynaxla.hlo.graph import Type, emit_many
+from dynaxla.hlo.graph import Type
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.context import settings
@@ -85,12 +85,7 @@ def _configuration(
             "lhs_batch_dimensions": [0, 1],
             "rhs_batch_dimensions": [0, 1],
         }
-    return json.dumps({"cudnn_fmha_backend_config": fields}).replace('"', r"\22")
-
-
-def _row_major(ranks: Sequence[int]) -> str:
-    layouts = (f"dense<{list(range(rank))[::-1]}> : tensor<{rank}xindex>" for rank in ranks)
-    return f"[{', '.join(layouts)}]"
+    return json.dumps({"cudnn_fmha_backend_config": fields})
 
 
 def _call(
@@ -112,12 +107,7 @@ def _call(
     configuration = _configuration(buffers[0], buffers[1], mask_type, factor, products)
     # XLA gives the workspace its size once it has asked cuDNN.
     types = [*results, ([0], hlo.u8)]
-    attributes = (
-        f'call_target_name = "{name}", api_version = 2 : i32, backend_config = "{configuration}", '
-        f"operand_layouts = {_row_major([x.ndim for x in buffers])}, "
-        f"result_layouts = {_row_major([len(shape) for shape, _ in types])}"
-    )
-    return emit_many("custom_call", buffers, types, attributes)[:-1]
+    return hlo.custom_call(name, buffers, types, configuration)[:-1]
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu, target="cuda")
