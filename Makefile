@@ -1,16 +1,22 @@
 PYTHON ?= python3
-NEWEST_PYTHON ?= $(firstword $(foreach minor,14 13 12,$(shell \
-	python3.$(minor) -c '' 2>/dev/null && echo python3.$(minor))))
+# The newest jax needs Python 3.12. pyenv's shims run only the versions that are selected.
+NEWEST_PYTHON ?= $(shell for python in python3.12 python3.13 python3.14 \
+	$$(pyenv root 2>/dev/null)/versions/3.1[2-4]*/bin/python; \
+	do $$python -c '' 2>/dev/null && echo $$python && break; done)
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint format bench bench-extras conformance fuzz check-cuda matrix matrix-newest matrix-oldest
+.PHONY: demo test test-all lint format bench bench-extras conformance fuzz check-cuda
+.PHONY: matrix matrix-newest matrix-oldest
 
 demo: $(READY)
 	$(BIN)/python examples/embed_sentences.py
 
 test: $(READY)
+	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-all: $(READY)
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 lint: $(READY)
@@ -54,9 +60,9 @@ $(CUDA_PLUGIN)/.ready: $(READY)
 		"nvidia-cuda-nvcc==13.0.*" "nvidia-nvvm==13.0.*"
 	touch $@
 
-# All three sets run, even if one fails.
+# Every test on the pinned, newest and oldest versions. All three sets run, even if one fails.
 matrix:
-	$(MAKE) --keep-going --jobs=1 test matrix-newest matrix-oldest
+	$(MAKE) --keep-going --jobs=1 test-all matrix-newest matrix-oldest
 
 matrix-newest:
 	test -x .venv-newest/bin/python || { test -n "$(NEWEST_PYTHON)" \
