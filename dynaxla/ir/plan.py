@@ -229,11 +229,6 @@ class Plan(Freezable):
     slot_count: int = 0
     steps: list[Segment | Node] = field(default_factory=list)
 
-    def __str__(self) -> str:
-        from dynaxla.ir.printer import plan_text  # The printer imports this module.
-
-        return plan_text(self)
-
     def new_var(self, type_: TensorType | type | None, name: str = "") -> Var:
         self.slot_count += 1
         return Var(self.slot_count - 1, type_, name)

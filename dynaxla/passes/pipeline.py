@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dynaxla import targets
 from dynaxla.ir import verifier
 from dynaxla.ir.plan import Plan
+from dynaxla.ir.printer import plan_text
 from dynaxla.ir.read_only import make_read_only
 from dynaxla.options import Options
 from dynaxla.passes import (
@@ -60,7 +61,7 @@ def _verify(plan: Plan, after: str) -> None:
     try:
         verifier.verify(plan)
     except verifier.MalformedPlan as fault:
-        fault.add_note(f"after {after}, in\n{plan}")
+        fault.add_note(f"after {after}, in\n{plan_text(plan)}")
         raise
 
 
@@ -73,5 +74,6 @@ def run(plan: Plan, options: Options) -> Plan:
         each(plan, options)
         if verifies:
             _verify(plan, f"{each.__module__}.{each.__name__}")
-    log.debug("%s", plan)
+    if log.isEnabledFor(logging.DEBUG):
+        log.debug("%s", plan_text(plan))
     return make_read_only(plan)

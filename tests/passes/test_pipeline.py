@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from dynaxla.ir.plan import Place, Segment
+from dynaxla.ir.printer import plan_text
 from dynaxla.ir.verifier import MalformedPlan, verify
 from dynaxla.options import Options
 from dynaxla.passes import pipeline
@@ -53,6 +54,7 @@ def test_a_faulty_pass_is_named(monkeypatch):
 
 def test_a_plan_is_logged_as_text(monkeypatch):
     logged = []
+    monkeypatch.setattr(pipeline.log, "isEnabledFor", lambda level: True)
     monkeypatch.setattr(pipeline.log, "debug", lambda text, *args: logged.append(text % args))
     planned(lambda x: [x.sin()[:, 1]], torch.ones(2, 3))
     assert logged[-1].splitlines() == [
@@ -68,7 +70,7 @@ def test_a_plan_is_logged_as_text(monkeypatch):
 def test_a_finished_plan_is_frozen_also_when_unpickled():
     built = planned(lambda x: [torch.cat([x, x]).sin()], torch.ones(2))
     for plan in (built, pickle.loads(pickle.dumps(built))):
-        assert str(plan) == str(built)
+        assert plan_text(plan) == plan_text(built)
         [segment], node = plan.segments, plan.graph.nodes[0]
         records = {"name": plan, "nodes": plan.graph, "sizing": segment, "place": node}
         for field, record in (records | {"type": node.results[0]}).items():
