@@ -64,5 +64,6 @@ def __getattr__(name: str) -> Any:
         from dynaxla.compat.versions import naming_missing_hooks
 
         with naming_missing_hooks():
+            importlib.import_module("dynaxla.compat.quiet_jax")
             return getattr(importlib.import_module(_NEED_TORCH[name]), name)
     raise AttributeError(f"module 'dynaxla' has no attribute {name!r}")

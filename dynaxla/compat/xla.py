@@ -1,15 +1,19 @@
 """XLA's clients, executables and buffers, from jaxlib."""
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-# Imported for its side effect of quieting XLA's start-up log; jaxlib would import it anyway.
-import jax  # noqa: F401
+from dynaxla.compat import quiet_jax  # noqa: F401
+
+# isort: split
 import numpy as np
+import torch
 from jaxlib import _jax, xla_client
 
+from dynaxla.compat.affinity import on_all_places
 from dynaxla.compat.pjrt import Mesh, MeshExecutable
 
 Client = Any
@@ -25,17 +29,44 @@ buffer_to_dlpack = _jax.buffer_to_dlpack_managed_tensor
 """Waits until the buffer is computed, or has the stream wait that it is given."""
 
 
+collect_garbage = _jax.collect_garbage
+"""Frees the buffers whose DLPack tensors were dropped. Otherwise they wait for the next execution,
+or for Python's collector."""
+
+
+class _Collector:
+    # Not a Python function, in which a KeyboardInterrupt could be raised, and be lost.
+    __del__ = staticmethod(collect_garbage)
+
+
+class _Memory(ctypes.Array[ctypes.c_char]):
+    """Any stretch of memory, and what is to be released with it, in this order."""
+
+    _type_, _length_ = ctypes.c_char, 1 << 60
+    owner: torch.Tensor
+    collector: _Collector
+
+
+def freed_when_dropped(exported: torch.Tensor) -> torch.Tensor:
+    """A tensor to stand for one that came from a CPU buffer by DLPack, in the same memory."""
+    memory = _Memory.from_address(exported.data_ptr())
+    memory.owner, memory.collector = exported, _Collector()
+    flat = torch.frombuffer(memory, dtype=exported.dtype, count=exported.numel())
+    return flat.as_strided_(exported.shape, exported.stride())
+
+
 def make_cpu_client(threads: int, devices: int = 1, asynchronous: bool = False) -> Client:
     """A client of our own, which JAX's backend and settings never touch."""
-    before = os.environ.get("PJRT_NPROC")
-    os.environ["PJRT_NPROC"] = str(threads)
+    # XLA takes a thread count from nowhere else. `os.environ`, which others read, does not change.
+    os.putenv("PJRT_NPROC", str(threads))
     try:
-        return xla_client.make_cpu_client(asynchronous=asynchronous, num_devices=devices)
+        with on_all_places():
+            return xla_client.make_cpu_client(asynchronous=asynchronous, num_devices=devices)
     finally:
-        if before is None:
-            del os.environ["PJRT_NPROC"]
+        if (given := os.environ.get("PJRT_NPROC")) is None:
+            os.unsetenv("PJRT_NPROC")
         else:
-            os.environ["PJRT_NPROC"] = before
+            os.putenv("PJRT_NPROC", given)
 
 
 def _varint(number: int) -> bytes:
@@ -73,7 +104,9 @@ def load_on(
 ) -> LoadedExecutable:
     """`load` is a method of the client, and `device` may be a `Mesh`."""
     devices = device.devices if isinstance(device, Mesh) else (device,)
-    loaded = load(program, xla_client.DeviceList(devices), compile_options(device, flags))
+    # XLA starts the threads of its compiler when it first needs them.
+    with on_all_places():
+        loaded = load(program, xla_client.DeviceList(devices), compile_options(device, flags))
     return MeshExecutable(loaded, device) if isinstance(device, Mesh) else loaded
 
 

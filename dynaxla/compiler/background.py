@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dynaxla import pacing
+from dynaxla.compat.affinity import on_all_places
 from dynaxla.devices import forks
 from dynaxla.errors import DynaxlaWarning
 
@@ -59,7 +60,8 @@ def submit(work: Callable[[], object], ended: Callable[[], object] = lambda: Non
         if _worker is None or not _worker.is_alive():
             # A daemon, or Python would work off the whole queue before it runs `_close`.
             _worker = threading.Thread(target=_work, name="dynaxla compiler", daemon=True)
-            _worker.start()
+            with on_all_places():
+                _worker.start()
 
 
 def _next_job() -> _Job | None:

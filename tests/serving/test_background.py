@@ -3,12 +3,15 @@
 import subprocess
 import sys
 import textwrap
+import threading
+import time
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import dynaxla
+from dynaxla import pacing
 from dynaxla.compat import xla
 from dynaxla.runtime import program
 from tests.helpers import assert_same, on_xla, value_and_grads
@@ -127,6 +130,23 @@ def test_one_models_failure_is_not_anothers(how, monkeypatch):
     for call in (loss.backward, lambda: bad(x)):
         with pytest.raises(dynaxla.OptionError, match="xla_no_such_flag"):
             call()
+
+
+def test_the_compiler_gives_way_to_calls_and_traces_nothing(hold, monkeypatch):
+    pauses, sleep = [], time.sleep
+
+    def pause(seconds):
+        pauses.append((threading.current_thread().name, sys.gettrace()))
+        sleep(seconds)
+
+    monkeypatch.setattr(time, "sleep", pause)
+    release = hold()
+    on_xla(pool, compile="background")(torch.ones(3, 4))
+    with pacing.right_of_way():
+        release()
+        on_xla(torch.sin)(torch.ones(3))
+    assert dict(pauses)["dynaxla compiler"] is None or threading.gettrace()
+    assert threading.current_thread().name not in dict(pauses)
 
 
 def test_the_backward_pass_of_a_loss_is_compiled_before_it_is_called(monkeypatch):
