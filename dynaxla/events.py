@@ -2,12 +2,12 @@
 
 import contextlib
 import copy
-import os
-import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+
+from dynaxla import locks
 
 
 @dataclass
@@ -50,19 +50,9 @@ profiler: Callable[[Any, list[Any]], list[Any]] | None = None
 last_failure = ""
 """The error of the latest graph that was received and could not be planned."""
 
-_lock = threading.Lock()
+_lock = locks.new()
 _totals: Counter[str] = Counter()
 _by_op: dict[str, dict[str, int]] = {"fallback_ops": {}, "delegated_ops": {}}
-
-
-def _renew_lock() -> None:
-    """A forked child may inherit the lock from a thread that it does not have."""
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
 
 
 @contextlib.contextmanager

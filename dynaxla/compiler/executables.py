@@ -4,12 +4,11 @@ import dataclasses
 import functools
 import itertools
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from dynaxla import hlo
+from dynaxla import hlo, locks
 from dynaxla.compat import xla
 from dynaxla.compiler.records import ExecutableRecord
 from dynaxla.devices import forks
@@ -35,7 +34,7 @@ class Executable:
 
 
 _live: weakref.WeakSet[Executable] = weakref.WeakSet()
-_live_lock = threading.Lock()
+_live_lock = locks.new()
 _devices: set[xla.Device] = set()
 forks.keep_alive.append(lambda: [*_devices, *(executable.loaded for executable in _live)])
 

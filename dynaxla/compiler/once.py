@@ -1,10 +1,10 @@
 """Let threads share the executables that any of them builds, with no lock held meanwhile."""
 
-import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
+from dynaxla import locks
 from dynaxla.compiler.executables import Executable
 
 Key = TypeVar("Key", bound=Hashable)
@@ -17,7 +17,7 @@ def _is_unloaded(future: Future[Executable | None]) -> bool:
 class BuiltOnce(Generic[Key]):
     def __init__(self) -> None:
         self._futures: dict[Key, Future[Executable | None]] = {}
-        self._lock = threading.Lock()
+        self._lock = locks.new()
 
     def keys(self) -> list[Key]:
         """Of the executables that are loaded, or being built."""

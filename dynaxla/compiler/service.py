@@ -1,10 +1,10 @@
 """Choose the executable that serves a call of a segment, and keep what the calls have taught."""
 
 import functools
-import threading
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
+from dynaxla import locks
 from dynaxla.compiler import background, warming
 from dynaxla.compiler.buckets import Ladder
 from dynaxla.compiler.build import ExecutableBuilder
@@ -60,7 +60,7 @@ class SegmentCompiler:
         self._ladder = Ladder(segment, options, graph.axes if graph else None)
         self._builder = ExecutableBuilder(segment, options)
         self._executables = BuiltOnce[Variant]()
-        self._ladder_lock = threading.Lock()
+        self._ladder_lock = locks.new()
 
     @property
     def segment(self) -> Segment:

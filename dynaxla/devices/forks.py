@@ -1,16 +1,22 @@
-"""XLA's threads do not survive a fork, and whatever waits for them in the child hangs."""
+"""A forked child has none of its parent's threads, and whatever waits for them there hangs."""
 
 import contextlib
 import ctypes
+import functools
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from dynaxla.compat.forks import jax_backend_started
+from dynaxla.compat.forks import is_xla_thread, jax_backend_started
 from dynaxla.errors import DynaxlaWarning
+
+_PF_FORKNOEXEC = 0x40
+_IMPORTED_IN = os.getpid()
 
 _started = False
 _has_warned = False
@@ -18,16 +24,58 @@ keep_alive: list[Callable[[], Iterable[object]]] = []
 """Each gives objects whose destructors would wait for XLA's threads."""
 
 
-def _forked_before_import() -> bool:
-    """JAX has started XLA, yet none of its threads are here."""
+class _Status(NamedTuple):
+    """What Linux says of a process in /proc/PID/stat."""
+
+    parent: int
+    is_forked: bool
+    """It has executed no new program since."""
+    threads: int
+    stack_start: int
+    """Chosen at random for a new program, and inherited by a fork."""
+
+
+def _status_of(process: int | str) -> _Status | None:
     try:
-        alone = len(os.listdir("/proc/self/task")) <= threading.active_count()
-    except OSError:
+        text = Path(f"/proc/{process}/stat").read_bytes()
+        # Numbered as in proc(5). The second field, the name, may hold anything.
+        field = dict(enumerate(map(int, text.rpartition(b")")[2].split()[1:]), 4))
+        return _Status(field[4], bool(field[9] & _PF_FORKNOEXEC), field[20], field[28])
+    except (OSError, KeyError):
+        return None
+
+
+@functools.cache
+def _forked_from_threads(pid: int) -> bool:
+    """A parent with a single thread, such as a fork server, can have left none behind."""
+    own = _status_of("self")
+    if own is None or not own.is_forked:
+        # A sandbox may not show the flag.
+        return pid != _IMPORTED_IN
+    while own.is_forked:
+        parent = _status_of(own.parent)
+        if parent is None or parent.threads > 1 or parent.stack_start != own.stack_start:
+            return True
+        own = parent
+    return False
+
+
+def may_have_lost_threads() -> bool:
+    """Whether this thread came through a fork, even one before this import, without its helpers."""
+    pid = os.getpid()
+    return _forked_from_threads(pid) and threading.get_native_id() == pid
+
+
+def _lost_before_import() -> bool:
+    """JAX has started XLA, yet none of its threads are here."""
+    if not jax_backend_started() or not (own := _status_of("self")):
         return False
-    return alone and jax_backend_started()
+    if own.threads <= threading.active_count():
+        return True
+    return own.is_forked and not any(map(is_xla_thread, Path("/proc/self/task").iterdir()))
 
 
-xla_is_lost = _forked_before_import()
+xla_is_lost = _lost_before_import()
 
 
 def note_xla_started() -> None:

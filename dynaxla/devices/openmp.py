@@ -4,10 +4,10 @@ After each parallel op, OpenMP's threads spin in the hope of another, and XLA's 
 processor. Pausing them changes none of OpenMP's settings: the next parallel op starts them again.
 """
 
-import ctypes
-import sys
-
 import torch
+
+from dynaxla.compat.affinity import process
+from dynaxla.devices import forks
 
 # How long GNU's runtime spins by default.
 _SPIN_SECONDS = 8e-3
@@ -15,15 +15,14 @@ _SPIN_SECONDS = 8e-3
 _RESTART_SECONDS = 2e-4
 _SOFT_PAUSE = 1
 
-# torch loads its OpenMP runtime globally, if it has one.
-_pause = (
-    getattr(ctypes.CDLL(None), "omp_pause_resource_all", None) if sys.platform == "linux" else None
-)
+_pause = getattr(process, "omp_pause_resource_all", None)
 
 
 def pause_for(seconds: float) -> None:
     """If that pays for work of this length. It costs nothing while they are paused."""
     if seconds > _RESTART_SECONDS and _pause:
-        lost = min(seconds, _SPIN_SECONDS) / 2
-        if lost > _RESTART_SECONDS * torch.get_num_threads():
+        lost, threads = min(seconds, _SPIN_SECONDS) / 2, torch.get_num_threads()
+        pays = threads > 1 and lost > _RESTART_SECONDS * threads
+        # GNU's runtime waits for each thread to end, and does not know that a fork has lost them.
+        if pays and not forks.may_have_lost_threads():
             _pause(_SOFT_PAUSE)

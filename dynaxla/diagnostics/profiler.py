@@ -1,7 +1,6 @@
 """Time each step of the programs that run, and each op within their segments."""
 
 import contextlib
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dynaxla import events, targets
+from dynaxla import events, locks, targets
 from dynaxla.compat import xla_profiler
 from dynaxla.compat.xla_profiler import Span
 from dynaxla.compiler import executables
@@ -91,7 +90,7 @@ class Profiler:
         self._timings: dict[tuple[Any, ...], Timing] = {}
         self._known: dict[ExecutableRecord, _Executable] = {}
         self._recorded: dict[Any, int] = defaultdict(int)
-        self._lock = threading.RLock()
+        self._lock = locks.reentrant()
         """Steps take turns, because XLA's events do not say for which thread they ran."""
         self._origin = clock()
         self._idle_since: float | None = None

@@ -3,13 +3,12 @@
 import contextlib
 import os
 import sys
-import threading
 import time
 from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dynaxla import events
+from dynaxla import events, locks
 from dynaxla.cache.folder import write_atomically
 from dynaxla.diagnostics import report
 
@@ -26,7 +25,7 @@ class Recorder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.pid = os.getpid()
-        self.lock = threading.Lock()
+        self.lock = locks.new()
         self.guards: dict[GraphRecord, list[report.Guard]] = {}
         self.next_save = 0.0
 

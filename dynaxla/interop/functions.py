@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from dynaxla import locks
 from dynaxla.interop import captures, trees
 from dynaxla.interop.tracing import DOUBLES, LONGS, Trace, Types, editions
 
@@ -28,7 +28,7 @@ class Recent:
 
     def __init__(self) -> None:
         self._items: OrderedDict[Hashable, Any] = OrderedDict()
-        self._lock = threading.RLock()
+        self._lock = locks.reentrant()
 
     def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
         with self._lock:

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import dynaxla
+from dynaxla import locks
 from dynaxla.compiler import executables
 from tests.helpers import IS_OLDEST_TORCH, on_xla
 
@@ -115,7 +116,18 @@ warnings.simplefilter("always", dynaxla.DynaxlaWarning)
 def layer(x):
     return (x @ x.T).relu().T + 1
 compiled = torch.compile(layer, backend="dynaxla")
-big = torch.rand(400, 400)
+torch.set_num_threads(2)
+big = torch.rand(400, 400) * 2
+
+# OpenMP has started, and XLA has not: it starts in the worker.
+def in_worker(x):
+    return compiled(x), dynaxla.stats().executions
+loader = torch.utils.data.DataLoader(
+    [big] * 3, batch_size=None, collate_fn=in_worker, num_workers=1, timeout=200
+)
+*_, (result, executions) = loader
+torch.testing.assert_close((result, executions), (layer(big), 3))
+
 kept = compiled(big), layer(big)
 
 if not (pid := os.fork()):
@@ -149,10 +161,23 @@ assert dynaxla.stats().executions == 2
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_forked_children_and_dataloader_workers_run_in_aten():
+def test_forked_children_run_on_xla_until_the_parent_has_and_then_in_aten():
     child, workers = run_script(FORKS).stderr.split("--\n")
     assert child.count("was forked after XLA had started") == 1
     assert workers.count("was forked after XLA had started") == 2
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("make", [locks.new, locks.reentrant])
+def test_a_child_can_take_a_lock_that_another_thread_held_at_the_fork(make):
+    lock = make()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(lock.acquire).result()
+        if not (child := os.fork()):
+            os._exit(not lock.acquire(blocking=False))
+        assert os.waitpid(child, 0)[1] == 0
+        assert not lock.acquire(blocking=False)
 
 
 WITH_JAX = """
