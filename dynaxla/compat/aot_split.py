@@ -19,18 +19,28 @@ class _Traced(BaseException):
 
 
 @contextlib.contextmanager
+def _compile_session_of_torch_2_11() -> Iterator[None]:
+    flags = vars(torch.compiler)
+    before, flags["_is_compiling_flag"] = flags["_is_compiling_flag"], True
+    try:
+        yield
+    finally:
+        flags["_is_compiling_flag"] = before
+
+
+@contextlib.contextmanager
 def _compiling() -> Iterator[None]:
     """Libraries ask `torch.compiler.is_compiling` before they branch on a tensor's value."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    session = getattr(torch.compiler, "_compile_session_context", _compile_session_of_torch_2_11)
     try:
-        with torch.inference_mode(False), torch.enable_grad(), contextlib.suppress(_Traced):
+        with session(), torch.inference_mode(False), torch.enable_grad():
             yield
+    except _Traced:
+        pass
     except GuardOnDataDependentSymNode as error:
         raise DynaxlaError(
             "the module branches on a tensor's value, so it is not one graph"
         ) from error
-    finally:
-        torch.compiler._is_compiling_flag = before
 
 
 def forward_and_backward(

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax._src import config
+from jax._src import config, core
 from jax._src.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
@@ -19,8 +19,9 @@ def configured(values: Mapping[str, Any]) -> Iterator[None]:
         for name, value in values.items():
             if name in config.config_states:
                 stack.enter_context(config.config_states[name](value))
-        for held in (config.device_context, config.abstract_mesh_context_manager):
-            stack.callback(held.set_local, held.swap_local(None))
+        # `set_mesh` refuses to be called within a trace, as `from_jax` is under `to_jax`.
+        with core.eval_context():
+            stack.enter_context(jax.set_mesh(None))
         yield
 
 
