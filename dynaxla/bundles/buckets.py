@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dynaxla import options
 from dynaxla.bundles.errors import BundleError
 
 Stated = Sequence[int] | Mapping[str, Sequence[int]] | None
@@ -33,10 +34,10 @@ def dim_names(model: torch.nn.Module, dynamic_shapes: Any) -> dict[str, str]:
 
 
 def _checked(buckets: Any) -> list[int]:
-    is_list = isinstance(buckets, list | tuple | range | set) and buckets
-    if not is_list or not all(type(size) is int and size > 0 for size in buckets):
-        raise BundleError(f"buckets must be positive integers, as in [32, 128], not {buckets!r}")
-    return sorted(set(buckets))
+    try:
+        return list(options.parse_buckets(buckets))
+    except ValueError as expected:
+        raise BundleError(f"buckets must be {expected}, not {buckets!r}") from None
 
 
 def stated_for(stated: Stated, aliases: Mapping[str, str]) -> dict[str, list[int]]:

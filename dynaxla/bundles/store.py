@@ -138,6 +138,7 @@ def _read_signature(folder: Path) -> Signature:
 
 
 def read(path: str | os.PathLike[str]) -> Contents:
+    options.check_limits()
     folder = _folder(path)
     document = _read_signature(folder)
     for name, digest in document["files"].items():

@@ -31,9 +31,6 @@ def _settings() -> str:
     if mistyped := options.mistyped_variables():
         raise OptionError(" ".join(mistyped))
     options.resolve()
-    options.cache_size_limit()
-    options.executable_limit()
-    options.pool_size_limit()
     names = sorted(name for name in os.environ if name.startswith(("DYNAXLA_", "XLA_")))
     return ", ".join(f"{name}={os.environ[name]}" for name in names) or "all defaults"
 

@@ -1,6 +1,8 @@
+import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -28,7 +30,11 @@ def test_an_option_beats_its_variable_which_beats_the_default(monkeypatch):
         ({"bucket": [8]}, "did you mean 'buckets'"),
         ({"fallback": "warn"}, "'allow' or 'error', not 'warn'"),
         ({"buckets": [0]}, "positive integers"),
-        ({"buckets": 8}, "a list"),
+        *(({"buckets": b}, "positive integers") for b in (True, 0, 2.5, "8k", [[8]], iter([8]))),
+        ({"buckets": "512,1,024"}, "without a thousands separator"),
+        ({"buckets": "{[1]: 2}"}, "a dict from axes"),
+        *(({"xla_flags": f}, "a list of flags") for f in (3, [3], {"a": None}, "=1", "'", "{a")),
+        *(({"mesh": mesh}, "positive sizes") for mesh in (4, "2x4", "a=0", {"a": 1.5})),
         ({"cache": "/some/folder"}, "True or False"),
         ({"VERIFY ": True}, "did you mean 'verify'"),
         (["verify"], "must be a dict"),
@@ -42,20 +48,75 @@ def test_a_bad_option_says_what_is_wanted(given, message):
         resolve(given)
 
 
-@pytest.mark.parametrize(
-    "name", ["DYNAXLA_SHAPES", "DYNAXLA_CACHE", "DYNAXLA_CACHE_SIZE", "DYNAXLA_MAX_EXECUTABLES"]
-)
-def test_a_bad_variable_is_named(monkeypatch, name):
-    monkeypatch.setenv(name, "-1")
-    with pytest.raises(Exception, match=f"{name} must be"):
-        on_xla(torch.neg)(torch.ones(2))
+FLAGS = {"xla_a": False, "xla_b": "x,y", "xla_c": -3}
+SPELLINGS = [
+    ("buckets", [8], [8, "8", 8.0, np.int64(8), torch.tensor(8), {8}, "[8]"]),
+    ("buckets", [8, 16], [range(8, 17, 8), torch.tensor([16, 8]), "8;16", "8 16,", "{8, 16}"]),
+    ("buckets", {"x[1]": [8]}, [{"x[1]": 8}, '{"x[1]": 8}', "{'x[1]': (8,)}"]),
+    ("xla_flags", {"xla_a": True}, ["--xla_a", ["xla_a"], {"--xla_a": np.True_}]),
+    ("xla_flags", FLAGS, [["--xla_a=false", "--xla_b=x,y", "--xla_c=-3"], [*FLAGS.items()]]),
+    ("xla_flags", FLAGS, [json.dumps(FLAGS), repr(FLAGS), "xla_a=False, xla_b=x,y,xla_c = -3,"]),
+    ("xla_flags", FLAGS, ["--xla_a false --xla_b 'x,y'\n--xla_c -3"]),
+    ("mesh", {"null": 2, "b": 4}, ["null=2,b=4", "{null: 2, b: 4}", '{"null": 2, "b": 4.0}']),
+    ("mesh", {"a": 2}, [[("a", 2)], {"a": np.int32(2)}]),
+    ("device", "cuda:1", [torch.device("cuda:1"), "GPU:1"]),
+    ("freeze", True, [1, np.True_, "Y", "TRUE"]),
+]
+
+
+@pytest.mark.parametrize(("name", "clean", "typed"), SPELLINGS)
+def test_an_option_as_people_type_it(monkeypatch, name, clean, typed):
+    want = resolve({name: clean})
+    assert want != Options()
+    assert [resolve({name: value}) for value in typed] == [want] * len(typed)
+    for text in (value for value in typed if isinstance(value, str)):
+        for quote in ("", '"'):
+            monkeypatch.setenv(f"DYNAXLA_{name.upper()}", f"{quote}{text}{quote}\r")
+            assert resolve() == want
+
+
+def test_none_is_a_value_of_every_option(monkeypatch):
+    assert resolve(dict.fromkeys(options._PARSERS)) == Options()
+    assert resolve({"buckets": [], "xla_flags": "", "shapes": "exact"}) == Options(shapes="exact")
+    for name, text in {"CACHE": "0", "BUCKETS": "8", "DEVICE": "None", "REPRO_DIR": "none"}.items():
+        monkeypatch.setenv(f"DYNAXLA_{name}", text)
+    assert resolve({"cache": None, "buckets": None}) == Options(cache=False)
+
+
+def test_typed_options_reach_xla():
+    typed = {"buckets": 8, "xla_flags": ["--xla_cpu_enable_fast_math=false"], "repro_dir": None}
+    fast = on_xla(torch.neg, dynamic=True, **typed, **{"max-autotune": False})
+    for length in (3, 7):
+        assert fast(torch.ones(length)).tolist() == [-1] * length
+    assert dynaxla.stats().xla_compiles == 1
+
+
+@pytest.mark.parametrize("name", sorted(options._VARIABLES))
+def test_a_bad_variable_is_named_before_anything_is_compiled(monkeypatch, name):
+    monkeypatch.setenv(name, "~lots!")
+    with pytest.raises((dynaxla.OptionError, OSError), match=f"{name} must be"):
+        folder.location() if name == "DYNAXLA_CACHE_DIR" else resolve()
 
 
 @pytest.mark.parametrize(
-    ("text", "size"), [("0", 0), ("1500", 1500), ("2G", 2 << 30), (" 1.5 MiB", 3 << 19)]
+    ("text", "size"),
+    {
+        "0": 0,
+        "1,500": 1500,
+        "1_500": 1500,
+        "2e9": 2 * 10**9,
+        ".5g": 1 << 29,
+        "1.5 MiB": 3 << 19,
+    }.items(),
 )
 def test_sizes_take_units(text, size):
     assert options.parse_bytes(text) == size
+
+
+@pytest.mark.parametrize("text", ["1,5G", "0,500G", "-1", "G", "1e999", "50%"])
+def test_an_unclear_size_is_refused(text):
+    with pytest.raises(ValueError, match="such as 500M"):
+        options.parse_bytes(text)
 
 
 def test_case_and_blanks_do_not_matter(monkeypatch, tmp_path):

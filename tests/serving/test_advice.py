@@ -58,7 +58,7 @@ def test_other_axes_choose_their_own_buckets(monkeypatch):
     with pytest.warns(dynaxla.DynaxlaWarning, match=r"names y\[0\].* are x\[0\], x\[1\]"):
         report = dynaxla.explain(fast, torch.ones(3, 5))
     assert sorted(size for s in report.symbols for size in s.sizes) == ["bucket 24", "size 3"]
-    for bad in ({}, {"x": [8]}, {"x[0]": []}, {"x[0]": 8}, {1: [8]}, "{oops"):
+    for bad in ({"x": [8]}, {"x[0]": []}, {"x[0]": 0}, {1: [8]}, "{oops: 8"):
         with pytest.raises(Exception, match="option 'buckets' must be a dict"):
             on_xla(torch.neg, buckets=bad)(torch.ones(1))
 
