@@ -1,4 +1,4 @@
-"""3x3 convolutions on many channels, which the CPU computes by Winograd's transform."""
+"""3x3 convolutions on many channels, which max-autotune may compute by Winograd's transform."""
 
 import math
 
@@ -9,6 +9,15 @@ import torch.nn.functional as F
 import dynaxla
 from dynaxla.targets.cpu import winograd
 from tests.helpers import assert_same, check, on_xla, temporary_bytes
+
+
+@pytest.fixture(autouse=True)
+def winograd_wins(monkeypatch):
+    def choose(problem, forms, *operands):
+        return forms.get("winograd", next(iter(forms.values())))(*operands)
+
+    monkeypatch.setattr("dynaxla.lowering.tuning.is_measuring", lambda: True)
+    monkeypatch.setattr("dynaxla.lowering.tuning.choose", choose)
 
 
 def operands(batch=2, height=18, width=20, channels=64, outputs=64):

@@ -95,3 +95,10 @@ def test_saved_activation_reaches_aten_with_its_traced_strides():
     args = convnet_inputs()
     got, want = (value_and_grads(f, *args) for f in (on_xla(fn, fallback="allow"), fn))
     torch.testing.assert_close(got, want, **CLOSE)
+
+
+def test_a_masked_convolution_does_not_see_later_rows():
+    x, weight = torch.zeros(2, 64, 16, 16), torch.randn(64, 64, 3, 3)
+    weight[:, :, 2] = 0
+    x[:, :, 9:] = torch.randn(2, 64, 7, 16) * 100
+    check(lambda x: F.conv2d(x, weight, padding=1)[:, :, :9], x, rtol=0, atol=0)

@@ -1,8 +1,9 @@
 """A 3x3 convolution by Winograd's F(2x2, 3x3): 16 products for four outputs, in place of 36.
 
-Its factors are 0, 1/2 and 1, so its error is at most about twice the direct sum's. But it
-subtracts neighbours, which would turn an infinity into NaN: a result that is not finite is computed
-again, directly.
+It is only a candidate under ``max-autotune``. An output gets the rounding error of its whole tile,
+even of inputs that meet zeros in the kernel, so a masked convolution leaks. It also subtracts
+neighbours, which turns an infinity into NaN: a result that is not finite is computed again,
+directly.
 """
 
 import math
@@ -21,8 +22,6 @@ from dynaxla.targets.cpu.products import library_dot
 
 _OF_INPUTS = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
 _OF_KERNEL = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
-# With fewer, transforming the images or the kernel costs more than the products save.
-_FEWEST_CHANNELS, _FEWEST_TILES = 64, 128
 # Tiles and their products take four times an image's room, so they are made in parts.
 _BYTES_AT_ONCE = 8 * 2**20
 
@@ -30,11 +29,6 @@ _BYTES_AT_ONCE = 8 * 2**20
 def applies(window: Window, groups: int) -> bool:
     is_dense = {*window.stride, *window.dilation} == {1}
     return groups == 1 and is_dense and list(window.kernel) == [3, 3]
-
-
-def pays(x: Value, weight: Value, counts: Sequence[int]) -> bool:
-    tiles = x.extent[0] * math.prod(count // 2 for count in counts)
-    return tiles >= _FEWEST_TILES and min(*weight.extent[:2]) >= _FEWEST_CHANNELS
 
 
 def _mixed(factors: np.ndarray, x: Value, axis: int, count: int, step: int) -> Value:

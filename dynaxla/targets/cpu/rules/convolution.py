@@ -103,18 +103,16 @@ def convolve(x: Value, weight: Value, window: Window, groups: int, counts: Seque
         forms = {"slices": functools.partial(_shifted_slices, window, counts)}
     else:
         forms["im2col"] = functools.partial(_by_im2col, window, groups, counts, factors)
-        # Only the library's dot has bfloat16 instructions, and XLA has no fast float64 kernel.
+        # Only YNNPACK's dot has bfloat16 instructions, and XLA has no fast float64 kernel.
         is_plain = factors is hlo.f32 and groups == 1
         forms = tuning.preferring(
             "native" if is_plain and _im2col_is_slow(x, window) else "im2col", forms
         )
-        if is_plain and winograd.applies(window, groups):
+        if is_plain and tuning.is_measuring() and winograd.applies(window, groups):
             lengths = list(map(int, counts))
             forms["winograd"] = functools.partial(winograd.convolve, _direct, window, lengths)
             # A NaN in the padding would have it computed twice.
             x = hlo.mask(x, [0], 0)
-            if winograd.pays(x, weight, lengths):
-                forms = tuning.preferring("winograd", forms)
     y = tuning.choose(f"convolution {window} {groups} {counts}", forms, x.buffer, weight)
     return y.labelled([x.shape[0], *counts, weight.shape[0]])
 
