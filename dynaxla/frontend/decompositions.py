@@ -60,6 +60,13 @@ def _masked_select(x: Tensor, mask: Tensor) -> Any:
     return x[mask.nonzero()[:, 0]]
 
 
+def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    """With nothing to count, eager ignores the weights and gives int64. Tracing does not."""
+    if weights is None or not isinstance(x.numel(), int) or x.numel():
+        return NotImplemented
+    return aten.bincount(x, None, minlength)
+
+
 def _trilinear(
     a: Tensor,
     b: Tensor,
@@ -109,6 +116,7 @@ def _of_aten() -> dict[Any, Callable[..., Any]]:
         | TRACING_CORRECTIONS
         | {
             aten._trilinear.default: _trilinear,
+            aten.bincount.default: _bincount,
             aten.index.Tensor: _index,
             aten.masked_select.default: _masked_select,
         }

@@ -36,3 +36,16 @@ def test_bincount():
         assert_same(fast(torch.tensor(x), weights), function(torch.tensor(x), weights))
     with pytest.raises(RuntimeError, match="non-negative"):
         fast(torch.tensor([1, -1, 0, 2]), weights)
+
+
+def test_each_op_of_nothing_has_eagers_dtypes():
+    def function(x, y):
+        return (
+            [x.bincount(weights, minlength=2) * 2 for weights in (None, y, y.double(), x)],
+            [x.int().bincount(y), x.unique(**BOTH), y.unique_consecutive(**BOTH)],
+            [y.nonzero(), y[y > 0], y.masked_select(y > 0), y.histc(2), y.unique(dim=0, **BOTH)],
+            [y.repeat_interleave(x), torch.repeat_interleave(x.int())],
+        )
+
+    inputs = torch.zeros(0, dtype=torch.long), torch.zeros(0)
+    assert_same(on_xla(function)(*inputs), function(*inputs))
