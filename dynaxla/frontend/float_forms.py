@@ -4,7 +4,6 @@ Each function has the signature of the torch op that it stands for, and is trace
 graph. `like`, if it is asked for, is an example of the result.
 """
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +20,18 @@ def _subtract(input: Any, other: Any, *, alpha: Any = None) -> Any:
 
 def _subtract_from(input: Any, other: Any, *, alpha: Any = None) -> Any:
     return _subtract(other, input, alpha=alpha)
+
+
+def _multiply(input: Any, other: Any) -> Any:
+    return input * other
+
+
+def _remainder(input: Any, other: Any) -> Any:
+    return input % other
+
+
+def _floor_divide(input: Any, other: Any) -> Any:
+    return input // other
 
 
 def _divide(input: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
@@ -111,21 +122,15 @@ def _fill(input: Any, value: Any) -> Any:
 FORMS: dict[str, Callable[..., Any]] = {
     "add": _add,
     "sub": _subtract,
-    "subtract": _subtract,
     "rsub": _subtract_from,
-    "mul": operator.mul,
-    "multiply": operator.mul,
+    "mul": _multiply,
     "div": _divide,
-    "divide": _divide,
-    "truediv": operator.truediv,
-    "floordiv": operator.floordiv,
-    "mod": operator.mod,
-    "remainder": operator.mod,
+    "floor_divide": _floor_divide,
+    "remainder": _remainder,
     "pow": _power,
     "addcmul": _add_product,
     "addcdiv": _add_quotient,
     "clamp": _clamp,
-    "clip": _clamp,
     "clamp_min": _clamp,
     "clamp_max": _clamp_max,
     "hardtanh": _hardtanh,
@@ -142,6 +147,17 @@ FORMS: dict[str, Callable[..., Any]] = {
     "tensor": _scalar,
     "scalar_tensor": _scalar,
 }
+"""By the name of the ATen op."""
+ALIASES = {
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "truediv": "div",
+    "true_divide": "div",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "clip": "clamp",
+}
 
 SELECTIONS = (
     "masked_fill",
@@ -156,7 +172,7 @@ SELECTIONS = (
 """These do no arithmetic, and some of their tensors are not of the result's dtype."""
 
 _FILLS = ("full", "new_full", "full_like", "fill")
-_BOUNDS = ("clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "threshold")
+_BOUNDS = ("clamp", "clamp_min", "clamp_max", "hardtanh", "threshold")
 
 
 def refuses_overflow(name: str, like: torch.Tensor) -> bool:

@@ -14,14 +14,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from dynaxla.frontend.float_forms import FORMS, SELECTIONS, refuses_overflow
+from dynaxla.frontend.float_forms import ALIASES, FORMS, SELECTIONS, refuses_overflow
 from dynaxla.ir.plan import leaves, map_leaves
+from dynaxla.lowering.half_precision import rounds_number
 from dynaxla.options import Options
 
 _FOREACH = {f"_foreach_{name}": name for name in FORMS}
-_IN_PLACE = {f"{name}_": name for name in (*FORMS, *_FOREACH)} | {
+_IN_PLACE = {f"{name}_": name for name in (*FORMS, *ALIASES, *_FOREACH)} | {
     f"i{name}": name for name in ("add", "sub", "mul", "truediv", "pow", "mod", "floordiv")
 }
+_PRODUCTS = (operator.mul, operator.imul, operator.truediv, operator.itruediv)
 
 
 def _example(argument: Any) -> Any:
@@ -32,6 +34,10 @@ def _is_changing_float(argument: Any) -> bool:
     return isinstance(_example(argument), torch.SymFloat)
 
 
+def _is_number(example: Any) -> bool:
+    return type(example) in (int, float, torch.SymInt)
+
+
 def _name(node: fx.Node) -> tuple[str, bool]:
     """What the node calls, by a name that all spellings share, and whether it is in place."""
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
@@ -39,7 +45,8 @@ def _name(node: fx.Node) -> tuple[str, bool]:
     # A custom op may have any name.
     if module.partition(".")[0] not in ("torch", "_operator") or module.startswith("torch._ops"):
         return "", False
-    return _IN_PLACE.get(name, name), name in _IN_PLACE
+    plain = _IN_PLACE.get(name, name)
+    return ALIASES.get(plain, plain), name in _IN_PLACE
 
 
 class _Rewriter:
@@ -50,18 +57,27 @@ class _Rewriter:
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         return self.tracer.create_proxy("call_function", function, args, kwargs)
 
-    def operand(self, argument: Any, dtype: torch.dtype, cast_tensors: bool) -> Any:
-        if not isinstance(argument, fx.Node):
-            return argument
-        proxy, example = fx.Proxy(argument, self.tracer), _example(argument)
-        if isinstance(example, torch.SymFloat):
-            return (self.call(torch.ones, (), dtype=torch.float64) * proxy).to(dtype)
-        if cast_tensors and isinstance(example, torch.Tensor) and example.dtype != dtype:
-            return proxy.to(dtype)
-        return proxy
+    def proxy(self, argument: Any) -> Any:
+        return fx.Proxy(argument, self.tracer) if isinstance(argument, fx.Node) else argument
+
+    def as_tensor(self, number: Any) -> Any:
+        return self.call(torch.ones, (), dtype=torch.float64) * self.proxy(number)
+
+    def operand(self, name: str, key: str, argument: Any, like: Any, wide: torch.dtype) -> Any:
+        """Parameter `key` of op `name`, as eager computes with it. See `half_precision`."""
+        example, is_half = _example(argument), like.dtype.itemsize < 4
+        if is_tensor := isinstance(example, torch.Tensor):
+            x = self.proxy(argument)
+        elif _is_changing_float(argument) or (is_half and _is_number(example)):
+            x = self.as_tensor(argument)
+        else:
+            return self.proxy(argument)
+        parameter = "self" if key == "input" else key
+        rounds = rounds_number(name, parameter, like.device.type, is_tensor)
+        return (x.to(like.dtype) if rounds or (is_tensor and example.ndim) else x).to(wide)
 
     def assert_fits(self, number: fx.Node, dtype: torch.dtype) -> None:
-        size = self.operand(number, torch.float64, cast_tensors=False).abs()
+        size = self.as_tensor(number).abs()
         overflows = (size > torch.finfo(dtype).max) & (size < math.inf)
         message = f"value cannot be converted to type {dtype} without overflow"
         self.call(torch.ops.aten._assert_async.msg, ~overflows, message)
@@ -71,14 +87,31 @@ class _Rewriter:
         if refuses_overflow(name, like):
             for number in filter(_is_changing_float, leaves([args, list(kwargs.values())])):
                 self.assert_fits(number, like.dtype)
-        selects = name in SELECTIONS
-        # Eager computes in float32 for the narrow floats, and rounds once.
-        dtype = like.dtype if selects else torch.promote_types(like.dtype, torch.float32)
-        args, kwargs = map_leaves(lambda a: self.operand(a, dtype, not selects), (args, kwargs))
-        form = FORMS[name]
+        form, given = FORMS[name], _bind(name, list(args), kwargs) or {}
+        # Eager computes in float32 for half precision, but not when it divides by a tensor.
+        by_tensor = name in ("div", "floor_divide") and _is_changing_float(given["input"])
+        wide = like.dtype if by_tensor else torch.promote_types(like.dtype, torch.float32)
+
+        def selected(x: Any) -> Any:
+            return self.as_tensor(x).to(like.dtype) if _is_changing_float(x) else self.proxy(x)
+
+        for key, argument in given.items():
+            if name in SELECTIONS:
+                given[key] = map_leaves(selected, argument)
+            else:
+                given[key] = self.operand(name, key, argument, like, wide)
         if "like" in inspect.signature(form).parameters:
-            kwargs["like"] = like
-        return form(*args, **kwargs).to(like.dtype)
+            given["like"] = like
+        return form(**given).to(like.dtype)
+
+    def reflect(self, node: fx.Node) -> tuple[str, list[Any]]:
+        """Eager computes ``number * x`` and ``number / x`` as a product with the number last."""
+        number, x = node.args
+        if node.target in (operator.truediv, operator.itruediv):
+            with self.graph.inserting_before(node):
+                x = self.proxy(x).reciprocal().node
+            x.meta.update(example_value=_example(node), stack_trace=node.meta.get("stack_trace"))
+        return "mul", [x, number]
 
     def rewrite(self, node: fx.Node) -> None:
         name, in_place = _name(node)
@@ -94,6 +127,8 @@ class _Rewriter:
         in_place = in_place or given.get("inplace") is True
         # `f += x` rebinds the name, and writes nothing.
         in_place = in_place and isinstance(_example(args[0]), torch.Tensor)
+        if node.target in _PRODUCTS and _is_changing_float(args[0]):
+            name, args = self.reflect(node)
         self._substitute(node, self._emit(node, name, args, kwargs, like, in_place))
 
     def _unroll(

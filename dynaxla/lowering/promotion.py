@@ -1,6 +1,7 @@
 """torch's dtypes, casts and type promotion, in the builder's terms."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,6 +37,7 @@ HLO_TYPES = {
 TORCH_TYPES = {dtype: torch_dtype for torch_dtype, dtype in HLO_TYPES.items()}
 NUMBER_TYPES: dict[Any, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
 """How a Python number is passed when it is an operand."""
+Rounding = Callable[[hlo.Operand], hlo.Value]
 
 _CATEGORY = {"bool": 0, "unsigned": 1, "signed": 1, "float": 2, "complex": 3}
 
@@ -92,11 +94,11 @@ def _truncate(x: hlo.Value, dtype: hlo.DType) -> hlo.Value:
     return hlo.convert(hlo.where(fits, hlo.convert(x, wide), wide.lowest), dtype)
 
 
-def to_compute(x: hlo.Operand, dtype: hlo.DType) -> hlo.Value:
-    """An operand of an op whose result is `dtype`. Scalars skip the rounding to a narrow float."""
-    if isinstance(x, hlo.Value) and x.ndim:
-        x = cast(x, dtype)
-    return cast(x, dtype.widened)
+def rounded(x: hlo.Operand, dtype: hlo.DType) -> hlo.Value:
+    """Rounded to `dtype`, and then in float32 if that is a half-precision type."""
+    # Small multiples of a half are exact in every dtype, and must stay known to `literal`.
+    is_exact = isinstance(x, int | float) and abs(x) <= 128 and x % 0.5 == 0
+    return cast(x if is_exact else cast(x, dtype), dtype.widened)
 
 
 def _rank_and_type(x: hlo.Operand) -> tuple[int, torch.dtype]:

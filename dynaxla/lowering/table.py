@@ -19,7 +19,7 @@ from dynaxla.compat.operators import Operator, operator_of, overloads
 from dynaxla.errors import Unsupported, require
 from dynaxla.ir import sizes
 from dynaxla.ir.sizes import Dim, Shape
-from dynaxla.lowering import numerics, promotion
+from dynaxla.lowering import half_precision, numerics, promotion
 
 # What these ask for is already in the traced type of the result.
 IMPLIED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit")
@@ -163,6 +163,14 @@ def rule(
     return register
 
 
+def _to_compute(op: Op, parameter: str, x: hlo.Operand) -> hlo.Value:
+    name, is_tensor = op.operator.packet.rpartition(".")[2], isinstance(x, hlo.Value) and not x.weak
+    has_axes = isinstance(x, hlo.Value) and x.ndim
+    if has_axes or half_precision.rounds_number(name, parameter, op.result.device, is_tensor):
+        return promotion.rounded(x, op.dtype)
+    return promotion.cast(x, op.dtype.widened)
+
+
 def pointwise(
     *ops: Any,
     computes_in: Literal["result", "operands", "bool"] = "result",
@@ -173,9 +181,12 @@ def pointwise(
 
     That is the result's dtype, with float32 for the narrow floats; or the operands' common
     dtype, as for a comparison; or bool. With `floats_only`, other results are left to ATen.
+    Where eager rounds a step to half precision, the function takes the keyword `rounded` to do so.
     """
 
     def register(function: Function) -> Function:
+        names = _keywords(function)
+
         @functools.wraps(function)
         def promoted(op: Op, *args: Any, **kwargs: Any) -> hlo.Value:
             require(op.dtype.is_float or not floats_only, "its operands are not real floats")
@@ -186,17 +197,20 @@ def pointwise(
                 for parameter in op.operator.parameters:
                     if parameter.is_range_checked and parameter.name in operands:
                         promotion.require_in_range(operands[parameter.name], op.dtype)
-                given |= {k: promotion.to_compute(v, op.dtype) for k, v in operands.items()}
+                given |= {k: _to_compute(op, k, v) for k, v in operands.items()}
             else:
                 dtype = hlo.pred if computes_in == "bool" else promotion.common(*operands.values())
                 given |= {k: promotion.cast(v, dtype) for k, v in operands.items()}
             positional = list(given.values())[: len(args)]
-            result = function(*positional, **{name: given[name] for name in kwargs})
+            keywords = {name: given[name] for name in kwargs}
+            if "rounded" in names:
+                keywords["rounded"] = functools.partial(promotion.rounded, dtype=op.dtype)
+            result = function(*positional, **keywords)
             if result is NotImplemented:
                 return result
             return hlo.broadcast_to(numerics.opaque(result), op.shape)
 
-        _register(ops, Rule(promoted, _keywords(function), random=False), target)
+        _register(ops, Rule(promoted, names, random=False), target)
         return function
 
     return register

@@ -118,3 +118,16 @@ def test_optimizer_under_a_schedule_stops_compiling(kind, foreach):
     final = dynaxla.stats()
     assert (final.graphs, final.xla_compiles) == (settled.graphs, settled.xla_compiles)
     assert final.executions >= 50
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_a_float_before_a_tensor_rounds_as_a_constant_does(dtype):
+    def reflected(x, f):
+        rebound = f
+        rebound /= x
+        return f / x, rebound, torch.div(f, x), f // x, f % x, f - x, f * x
+
+    x, fast = torch.linspace(1, 60, 64).to(dtype), on_xla(reflected)
+    for f in (1.7, 0.9, 1.7):
+        assert_same(fast(x, f), reflected(x, f), rtol=0, atol=0)
+    assert dynaxla.stats().graphs == 2

@@ -1,11 +1,15 @@
 """Pointwise arithmetic."""
 
+import functools
+from collections.abc import Callable
+
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.ir import sizes
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.numerics import anywhere, opaque, true_divide
-from dynaxla.lowering.promotion import cast, literal
+from dynaxla.lowering.promotion import Rounding, literal, rounded
 from dynaxla.lowering.table import Op, pointwise, rule
 
 
@@ -109,14 +113,13 @@ def remainder(a: Value, b: Value) -> Value:
     return hlo.where(_crosses_zero(rest, b), rest + b, rest)
 
 
-@pointwise(aten.floor_divide.default, aten.floor_divide.Scalar)
-def floor_divide(a: Value, b: Value) -> Value:
+def floor_divide(a: Value, b: Value, rounded: Callable[[Value], Value] = lambda x: x) -> Value:
     rest = fmod(a, b)
     step = hlo.convert(_crosses_zero(rest, b), a.dtype)
     if a.dtype.is_integer:
         return a / b - step
-    plain = true_divide(a, b)
-    whole = hlo.elementwise("round_nearest_even", true_divide(a - rest, b) - step)
+    plain, near = true_divide(a, b), rounded(rounded(true_divide(rounded(a - rest), b)) - step)
+    whole = hlo.where(near - hlo.floor(near) > 0.5, hlo.ceil(near), hlo.floor(near))
     return hlo.where(hlo.eq(b, 0), plain, hlo.where(hlo.eq(whole, 0), plain * 0, whole))
 
 
@@ -126,12 +129,19 @@ def truncate(x: Value) -> Value:
 
 @pointwise(aten.true_divide.Tensor, aten.true_divide.Scalar)
 @pointwise(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
-def divide(a: Value, b: Value, *, rounding_mode: str | None = None) -> Value:
+def divide(a: Value, b: Value, *, rounded: Rounding, rounding_mode: str | None = None) -> Value:
+    # Eager rounds each step to half precision, unless it divides by one number.
+    step = (lambda x: x) if sizes.same(b.numel, 1) else rounded
     if rounding_mode == "floor":
-        return floor_divide(a, b)
+        return floor_divide(a, b, step)
     _check_divisor(a, b)
     quotient = true_divide(a, b)
-    return truncate(quotient) if rounding_mode and a.dtype.is_float else quotient
+    return truncate(step(quotient)) if rounding_mode and a.dtype.is_float else quotient
+
+
+@pointwise(aten.floor_divide.default, aten.floor_divide.Scalar)
+def divide_and_floor(a: Value, b: Value, *, rounded: Rounding) -> Value:
+    return divide(a, b, rounded=rounded, rounding_mode="floor")
 
 
 def _integer_power(base: Value, exponent: Value) -> Value:
@@ -198,9 +208,12 @@ def lcm(a: Value, b: Value) -> Value:
 def add_outer_product(
     op: Op, x: Value, a: Value, b: Value, *, beta: hlo.Operand, alpha: hlo.Operand
 ) -> Value:
-    x, a, b, beta, alpha = (cast(v, op.dtype.widened) for v in (x, a, b, beta, alpha))
+    step = functools.partial(rounded, dtype=op.dtype)
+    x, a, b, beta, alpha = map(step, (x, a, b, beta, alpha))
     # With beta = 0 the matrix is ignored, even if it is NaN.
-    return hlo.where(hlo.eq(beta, 0), 0, beta * x) + hlo.unsqueeze(alpha * a, 1) * b
+    return hlo.where(hlo.eq(beta, 0), 0, step(beta * x)) + step(
+        step(alpha * hlo.unsqueeze(a, 1)) * b
+    )
 
 
 @rule(aten.linalg_cross.default)

@@ -11,7 +11,7 @@ from dynaxla.hlo import Operand, Value
 from dynaxla.ir.sizes import Size
 from dynaxla.lowering.arguments import aten, axes_of, shaped
 from dynaxla.lowering.numerics import true_divide
-from dynaxla.lowering.promotion import cast, common, literal
+from dynaxla.lowering.promotion import cast, common, literal, rounded
 from dynaxla.lowering.storing import fused_sum, stored
 from dynaxla.lowering.table import Op, rule
 
@@ -72,7 +72,7 @@ def renorm(op: Op, x: Value, order: Operand, dim: int, limit: Operand) -> Value:
     norms = norm(x, order, _all_but(x, dim), keepdim=True)
     limit = cast(limit, norms.dtype)
     factors = hlo.where(norms > limit, limit / (norms + 1e-7), 1)
-    return hlo.widen(x) * cast(factors, x.dtype.widened)
+    return hlo.widen(x) * rounded(factors, x.dtype)
 
 
 @rule(aten._weight_norm_interface.default)

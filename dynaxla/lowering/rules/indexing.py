@@ -8,7 +8,7 @@ from dynaxla.hlo import Value
 from dynaxla.ir import sizes, traits
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.arguments import at_least_1d, aten, axis_of, flat
-from dynaxla.lowering.promotion import cast, fill_value
+from dynaxla.lowering.promotion import cast, fill_value, rounded
 from dynaxla.lowering.table import Op, rule
 
 Indices = Sequence[Value | None]
@@ -163,7 +163,9 @@ def index_add(
     op: Op, x: Value, dim: int, index: Value, source: Value, *, alpha: hlo.Operand
 ) -> Value:
     x, indices, axis, rows = rows_of(hlo.widen(x), dim, index, source)
-    return hlo.reshape(hlo.put(x, indices, [axis], rows * cast(alpha, x.dtype), "add"), op.shape)
+    scaled = rows * rounded(alpha, op.dtype)
+    scaled = rounded(scaled, op.dtype) if x.ndim == 1 else scaled
+    return hlo.reshape(hlo.put(x, indices, [axis], scaled, "add"), op.shape)
 
 
 @rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)

@@ -4,7 +4,7 @@ from dynaxla import hlo
 from dynaxla.hlo import Operand, Value
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.context import settings
-from dynaxla.lowering.promotion import cast, literal
+from dynaxla.lowering.promotion import cast, literal, rounded
 from dynaxla.lowering.table import Op, rule
 
 _EQUATIONS = {(1, 1): "k,k->", (2, 1): "ik,k->i", (2, 2): "ik,kj->ij", (3, 3): "bik,bkj->bij"}
@@ -44,9 +44,14 @@ def _combine(bias: Value, product: Value, beta: Operand, alpha: Operand) -> Valu
     return product + bias
 
 
-@rule(aten.addmm.default, aten.baddbmm.default, aten.addmv)
+@rule(aten.addmm.default, aten.baddbmm.default)
 def add_matmul(op: Op, bias: Value, a: Value, b: Value, *, beta: Operand, alpha: Operand) -> Value:
     return _combine(bias, matmul(op, a, b), beta, alpha)
+
+
+@rule(aten.addmv)
+def add_matvec(op: Op, bias: Value, a: Value, b: Value, *, beta: Operand, alpha: Operand) -> Value:
+    return _combine(bias, matmul(op, a, b), rounded(beta, op.dtype), rounded(alpha, op.dtype))
 
 
 @rule(aten.addbmm)

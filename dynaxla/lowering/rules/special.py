@@ -12,6 +12,7 @@ from dynaxla.hlo import Value
 from dynaxla.lowering import transcendental
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.numerics import anywhere, in_double, polynomial
+from dynaxla.lowering.promotion import Rounding
 from dynaxla.lowering.table import pointwise
 from dynaxla.lowering.transcendental import with_sign_of
 
@@ -207,31 +208,33 @@ def upper_gamma(a: Value, x: Value) -> Value:
 
 
 @pointwise(aten.xlogy)
-def xlogy(x: Value, y: Value) -> Value:
-    return hlo.where(hlo.eq(x, 0) & ~hlo.is_nan(y), 0, x * hlo.log(y))
+def xlogy(x: Value, y: Value, *, rounded: Rounding) -> Value:
+    return hlo.where(hlo.eq(x, 0) & ~hlo.is_nan(y), 0, x * rounded(hlo.log(y)))
 
 
 @pointwise(aten.special_xlog1py)
-def xlog1py(x: Value, y: Value) -> Value:
-    return hlo.where(hlo.eq(x, 0) & ~hlo.is_nan(y), 0, x * transcendental.log1p(y))
+def xlog1py(x: Value, y: Value, *, rounded: Rounding) -> Value:
+    return hlo.where(hlo.eq(x, 0) & ~hlo.is_nan(y), 0, x * rounded(transcendental.log1p(y)))
 
 
 @pointwise(aten.special_entr.default)
 def entropy(x: Value) -> Value:
-    return hlo.where(x < 0, -math.inf, -xlogy(x, x))
+    return hlo.where(x < 0, -math.inf, hlo.where(hlo.eq(x, 0), x, -x * hlo.log(x)))
 
 
 @pointwise(aten.logit.default)
-def logit(x: Value, eps: float | None) -> Value:
+def logit(x: Value, eps: float | None, *, rounded: Rounding) -> Value:
     if eps is not None and eps >= 0:
-        x = hlo.where(x < eps, eps, hlo.where(x > 1 - eps, 1 - eps, x))
-    return hlo.log(x / (1 - x))
+        low, high = rounded(eps), rounded(1 - rounded(eps))
+        x = hlo.where(x < low, low, hlo.where(x > high, high, x))
+    return hlo.log(rounded(x / rounded(1 - x)))
 
 
 @pointwise(aten.logit_backward.default)
-def logit_backward(grad: Value, x: Value, eps: float | None) -> Value:
+def logit_backward(grad: Value, x: Value, eps: float | None, *, rounded: Rounding) -> Value:
     low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
-    return hlo.where((x < low) | (x > 1 - low), outside, grad / (x * (1 - x)))
+    is_outside = (x < rounded(low)) | (x > rounded(1 - rounded(low)))
+    return hlo.where(is_outside, outside, grad / rounded(x * rounded(1 - x)))
 
 
 @pointwise(aten.sinc.default)
