@@ -14,6 +14,19 @@ def fails_on_oldest_torch(reason):
     return pytest.mark.xfail(IS_OLDEST_TORCH, reason=f"torch 2.11 {reason}", strict=True)
 
 
+def slow_except(cases, *quick):
+    """For `parametrize`: `make test` runs the cases in `quick`, and `make test-all` every one."""
+    cases = list(cases)
+    assert all(case in cases for case in quick)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=() if case in quick else pytest.mark.slow,
+        )
+        for case in cases
+    ]
+
+
 def on_xla(fn, *, fullgraph=True, dynamic=None, **options):
     """Compile so that neither eager nor ATen can stand in for XLA unnoticed."""
     options = {"fallback": "error", **options}

@@ -19,6 +19,7 @@ def no_fallback(fresh_compiler, monkeypatch):
     monkeypatch.setenv("DYNAXLA_FALLBACK", "error")
 
 
+@pytest.mark.slow
 def test_a_pipeline_with_module_compile():
     model = hf.BertForSequenceClassification(hf.BertConfig(**TINY))
     tokenizer = pretrained(hf.AutoTokenizer, MINILM)
@@ -66,6 +67,7 @@ def classifier():
     return hf.BertForSequenceClassification(hf.BertConfig(vocab_size=50, **TINY, **NO_DROPOUT))
 
 
+@pytest.mark.slow
 def test_trainer_with_module_compile(tmp_path):
     model = classifier()
     want = trainer_losses(copy.deepcopy(model), tmp_path)
@@ -80,6 +82,7 @@ def test_trainer_with_torch_compile_backend(tmp_path):
     assert dynaxla.stats().executions >= 8
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_timm():
     timm = pytest.importorskip("timm", exc_type=ImportError)
@@ -88,6 +91,7 @@ def test_timm():
     assert dynaxla.stats().executions == 1
 
 
+@pytest.mark.slow
 def test_sentence_transformers():
     library = pytest.importorskip("sentence_transformers", exc_type=ImportError)
     pretrained(hf.AutoConfig, MINILM)

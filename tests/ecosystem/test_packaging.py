@@ -23,6 +23,7 @@ def sources(package):
     return {path.relative_to(package) for path in files if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_the_backend_and_the_command_run_once_installed(tmp_path):
     clone, site = tmp_path / "clone", tmp_path / "site"

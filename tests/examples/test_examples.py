@@ -12,6 +12,8 @@ from tests.hub import DISTILGPT2, MINILM, pretrained
 
 EXAMPLES = Path(train_gpt.__file__).parent
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(monkeypatch, capsys):

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 import dynaxla
-from tests.helpers import assert_same, on_xla
+from tests.helpers import assert_same, on_xla, slow_except
 
 VOCABULARY = 50
 WIDTHS = {"hidden_size": 16, "intermediate_size": 24}
@@ -128,7 +128,7 @@ def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", slow_except(ARCHITECTURES, "llama", "resnet"))
 def test_forward_and_backward_match_eager(name):
     kind, settings, make_inputs = ARCHITECTURES[name]
     # Evaluation mode turns dropout off; batch norm still learns its statistics.

@@ -23,6 +23,7 @@ def image(name):
     return {"pixel_values": torch.randn(1, 3, 224, 224)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "name", "make_inputs"),
     [
