@@ -11,6 +11,8 @@ from jax._src.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, stablehlo
 
+from dynaxla.compat.stablehlo import operations
+
 
 @contextlib.contextmanager
 def configured(values: Mapping[str, Any]) -> Iterator[None]:
@@ -23,14 +25,6 @@ def configured(values: Mapping[str, Any]) -> Iterator[None]:
         with core.eval_context():
             stack.enter_context(jax.set_mesh(None))
         yield
-
-
-def _custom_call_targets(operation: Any) -> Iterator[str]:
-    if operation.name == "stablehlo.custom_call":
-        yield ir.StringAttr(operation.attributes["call_target_name"]).value
-    for block in (block for region in operation.regions for block in region):
-        for view in block:
-            yield from _custom_call_targets(view.operation)
 
 
 def private_functions(module_text: str) -> tuple[str, str, list[str]]:
@@ -49,7 +43,9 @@ def private_functions(module_text: str) -> tuple[str, str, list[str]]:
             if symbol.name == "func.func":
                 symbol.attributes["sym_visibility"] = ir.StringAttr.get("private")
         text = "\n".join(str(symbol.get_asm(use_local_scope=True)) for symbol in symbols)
-        return f"{prefix}main", text, sorted(set(_custom_call_targets(module.operation)))
+        calls = (op for op in operations(module.operation) if op.name == "stablehlo.custom_call")
+        targets = {ir.StringAttr(op.attributes["call_target_name"]).value for op in calls}
+        return f"{prefix}main", text, sorted(targets)
 
 
 def _as_type(value: Any, wanted: Any) -> Any:

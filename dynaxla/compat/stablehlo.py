@@ -2,12 +2,34 @@
 
 import contextlib
 import re
+from collections.abc import Collection, Iterator
+from typing import Any
 
 from jax._src.interpreters.mlir import make_ir_context
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import stablehlo
 
 stablehlo.register_stablehlo_passes()
+
+
+def operations(outer: Any) -> Iterator[Any]:
+    """Those within a parsed operation, at any depth."""
+    for view in (view for region in outer.regions for block in region for view in block):
+        yield view.operation
+        yield from operations(view.operation)
+
+
+def with_barriers_before(names: Collection[str], functions: str) -> str:
+    """Pass the operands of each of these ops through one optimization barrier."""
+    with make_ir_context():
+        module = ir.Module.parse(functions)
+        for op in list(operations(module.operation)):
+            if op.name.removeprefix("stablehlo.") in names:
+                with ir.InsertionPoint(op), op.location:
+                    barrier = stablehlo.OptimizationBarrierOp(list(op.operands))
+                for position, value in enumerate(barrier.results):
+                    op.operands[position] = value
+        return "\n".join(str(view.operation.get_asm(use_local_scope=True)) for view in module.body)
 
 
 def to_portable(text: str) -> bytes:

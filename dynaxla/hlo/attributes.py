@@ -39,7 +39,8 @@ class Layout:
 class Sharding:
     """For each axis of an array, the names of the mesh's axes over which it is split."""
 
-    axes: tuple[tuple[str, ...], ...]
+    axes: tuple[tuple[str, ...] | None, ...]
+    """None leaves an axis to the partitioner."""
 
 
 @dataclass(frozen=True)

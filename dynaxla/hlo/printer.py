@@ -98,7 +98,8 @@ def _attribute(value: Any) -> str:
             space = ", ".join(map(str, range(rank)))
             return f"#stablehlo.conv<[b, {space}, f]x[{space}, i, o]->[b, {space}, f]>"
         case Sharding(axes):
-            dims = ", ".join("{" + ", ".join(map(_string, names)) + "}" for names in axes)
+            listed = ("?" if names is None else ", ".join(map(_string, names)) for names in axes)
+            dims = ", ".join("{" + names + "}" for names in listed)
             return f"#sdy.sharding<@mesh, [{dims}]>"
     raise TypeError(f"{value!r} is no attribute")
 

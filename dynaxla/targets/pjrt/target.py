@@ -11,7 +11,14 @@ from dynaxla.compat import pjrt, xla
 from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo
 from dynaxla.settings import Settings
 from dynaxla.targets.base import Memory, Target, Unguarded
-from dynaxla.targets.pjrt import host_arrays, platforms, sharding, unflatten
+from dynaxla.targets.pjrt import halos, host_arrays, platforms, sharding, unflatten
+
+_MESH_PASSES = (
+    sharding.leave_flags_apart,
+    sharding.keep_ffts_whole,
+    unflatten.keep_leading_axes,
+    halos.isolate_paddings,
+)
 
 
 class Remote(Target):
@@ -24,8 +31,7 @@ class Remote(Target):
         self.compiler = compiler
         self.rules = compiler.rules
         self.cost_model = compiler.cost_model
-        for_mesh = [sharding.leave_flags_apart, unflatten.keep_leading_axes] if mesh else []
-        self.hlo_passes = (*for_mesh, *compiler.hlo_passes)
+        self.hlo_passes = (*(_MESH_PASSES if mesh else ()), *compiler.hlo_passes)
         self.foreign_flags = compiler.foreign_flags  # type: ignore[misc]
         self._first = int(index or 0)
 
