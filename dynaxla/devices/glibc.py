@@ -111,7 +111,7 @@ class Heap:
         # other settings, "always" and "never", there is nothing to ask for.
         if "[madvise]" in _read(_HUGE_PAGES):
             first = end - end % mmap.PAGESIZE
-            self._advised.append((first, self.pin - first))
+            self._advised.append((first, libc.sbrk(0) - first))
             libc.madvise(*self._advised[-1], mmap.MADV_HUGEPAGE)
         return self.pin - end
 
