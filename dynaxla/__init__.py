@@ -46,7 +46,7 @@ __all__ = [
 ]
 
 _NEED_TORCH = {
-    "empty_cache": "dynaxla.runtime.memory",
+    "empty_cache": "dynaxla.devices",
     "explain": "dynaxla.diagnostics.explain",
     "export": "dynaxla.bundles.exporting",
     "from_jax": "dynaxla.interop.jax_in_torch",

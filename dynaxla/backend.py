@@ -11,12 +11,10 @@ from typing import Any
 from torch.fx import GraphModule
 
 from dynaxla.compat import required  # noqa: F401
-from dynaxla.diagnostics.preview import Previewer
+from dynaxla.diagnostics.preview import previewing
 from dynaxla.diagnostics.reporter import Reporter
-from dynaxla.diagnostics.verify import Verifier
+from dynaxla.diagnostics.verify import verifying
 from dynaxla.lowering import table
-from dynaxla.runtime.aten import Step
-from dynaxla.runtime.segment import SegmentRunner
 from dynaxla.settings import Settings
 
 # isort: split
@@ -160,15 +158,10 @@ class _Planner:
 
     def link(self, plan: Plan) -> Program:
         graph = self.graph
-
-        def checked(runner: SegmentRunner) -> Step:
-            if graph.options.preview:
-                return Previewer(runner)
-            return Verifier(runner, graph) if graph.options.verify else runner
-
         if not plan.name.endswith(_BACKWARD):
             graph.plans.clear()  # A plan from the cache may have been refused after it was linked.
-        program = Program(plan, graph, Reporter(graph), checked)
+        hook = previewing if graph.options.preview else verifying if graph.options.verify else None
+        program = Program(plan, graph, Reporter(graph), hook)
         if program.is_forward:
             self.first_program = program
         elif self.first_program:

@@ -44,9 +44,6 @@ class Stats:
 listeners: list[Callable[[Any], None]] = []
 """Each is called with the record of a new graph, and again after each of its executables."""
 
-profiler: Callable[[Any, list[Any]], list[Any]] | None = None
-"""While a profile is taken, this runs each program on its slots."""
-
 last_failure = ""
 """The error of the latest graph that was received and could not be planned."""
 

@@ -16,7 +16,8 @@ LAYERS = [
     {"ir"},
     {"hlo"},
     {"lowering"},
-    {"targets", "devices"},
+    {"targets"},
+    {"devices"},
     {"frontend"},
     {"passes"},
     {"cache"},
@@ -90,14 +91,14 @@ def spelled(path, kind):
     return [ast.unparse(node) for node in nodes(path) if isinstance(node, kind)]
 
 
-def test_only_targets_ask_which_device_they_are_on():
+def test_only_targets_and_devices_ask_which_device_they_are_on():
     question = re.compile(
         r"'(cpu|cuda|gpu|tpu)'|\.(platform|is_cpu|is_cuda)\b|\.target\b.* (==|!=|in) "
     )
     asking = [
         (str(path), text)
         for path in MODULES
-        if part_of(path) != "targets"
+        if part_of(path) not in ("targets", "devices")
         for text in spelled(path, ast.Compare) + spelled(path, ast.Attribute)
         if question.search(text) and not text.startswith(("node.target", "user.target", "torch."))
     ]

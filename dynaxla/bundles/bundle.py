@@ -7,22 +7,19 @@ from typing import Any
 
 import torch
 
-from dynaxla import events, hlo, targets
+from dynaxla import devices, events, hlo, targets
 from dynaxla.bundles import arguments, store, trees
 from dynaxla.bundles.errors import BundleError
 from dynaxla.bundles.expressions import constant, evaluate
 from dynaxla.compat import stablehlo, xla
-from dynaxla.compiler import executables
 from dynaxla.compiler.executables import Executable
 from dynaxla.compiler.once import BuiltOnce
 from dynaxla.compiler.records import ExecutableRecord, Variant
-from dynaxla.devices import forks
+from dynaxla.devices import Device, forks, transfer
+from dynaxla.devices.transfer import BufferSpec
 from dynaxla.errors import CompilationError
 from dynaxla.ir.plan import Sizing
 from dynaxla.lowering.table import PORTABLE
-from dynaxla.runtime import transfer
-from dynaxla.runtime.launch import CheckFailed, Unloaded, launch
-from dynaxla.runtime.transfer import BufferSpec, Link
 from dynaxla.settings import Settings
 
 Sizes = Mapping[str, int]
@@ -35,13 +32,15 @@ def _buffer_spec(spec: Mapping[str, Any], sizes: Sizes, capacities: Sizes) -> Bu
         tuple(evaluate(n, each) for n in spec["shape"]) for each in (sizes, capacities)
     )
     dtype = getattr(torch, spec["dtype"])
-    return BufferSpec(dtype, targets.HOST, shape, extent, tuple(range(len(shape))))
+    return BufferSpec(dtype, shape, extent, tuple(range(len(shape))))
 
 
-def _result(spec: Mapping[str, Any], sizes: Sizes, buffer: xla.Buffer) -> torch.Tensor:
+def _result(
+    spec: Mapping[str, Any], sizes: Sizes, device: Device, buffer: xla.Buffer
+) -> torch.Tensor:
     """Only the buffer knows its extent: ``n - m`` is longest where `m` is short of its bucket."""
     padded = _buffer_spec(spec, sizes, sizes)._replace(extent=tuple(buffer.shape))
-    return transfer.from_xla(padded)(buffer)
+    return transfer.from_xla(padded, device)(buffer)
 
 
 class Bundle:
@@ -94,20 +93,20 @@ class Bundle:
         inputs: Sequence[Any],
         sizes: Sizes,
         capacities: Sizes,
-        link: Link,
+        device: Device,
     ) -> xla.Buffer:
         if "weight" in spec:
-            return link.to_buffer(self._weights[spec["weight"]])
+            return device.put(self._weights[spec["weight"]])
         if "input" in spec:
             described = self.signature["inputs"][spec["input"]]
-            to_xla = transfer.to_xla(_buffer_spec(described, sizes, capacities), link)
+            to_xla = transfer.to_xla(_buffer_spec(described, sizes, capacities), device)
             try:
                 return to_xla(inputs[spec["input"]].detach())
-            except transfer.NoMemory:
+            except transfer.Unreadable:
                 raise BundleError(f"{described['name']} has no plain memory of its own") from None
         if "seed" in spec:
-            return link.to_buffer(torch.empty((), dtype=torch.int64, device=targets.HOST).random_())
-        to_xla = transfer.numbers_to_xla(getattr(torch, spec["dtype"]), targets.HOST, link)
+            return device.put(torch.empty((), dtype=torch.int64, device=targets.HOST).random_())
+        to_xla = transfer.numbers_to_xla(getattr(torch, spec["dtype"]), device)
         return to_xla(evaluate(spec["number"], sizes))
 
     def _execute(
@@ -119,38 +118,30 @@ class Bundle:
                 "start processes with the 'spawn' method"
             )
         signature, threads = self.signature, torch.get_num_threads()
-        link = Link(_TARGET, _TARGET.xla_device(targets.HOST, threads))
-        buffers = [self._operand(o, inputs, sizes, capacities, link) for o in signature["operands"]]
+        device = devices.native(targets.HOST, threads)
+        buffers = [
+            self._operand(o, inputs, sizes, capacities, device) for o in signature["operands"]
+        ]
         if program["sizes"]:
-            to_xla = transfer.numbers_to_xla(torch.int64, targets.HOST, link)
+            to_xla = transfer.numbers_to_xla(torch.int64, device)
             buffers.append(to_xla([sizes[name] for name in program["sizes"]]))
         specs = {
             s["result"]: s for s in signature["outputs"] + signature["writes"] if "result" in s
         }
-        outputs = [functools.partial(_result, specs[number], sizes) for number in range(len(specs))]
-        build = functools.partial(self._compile, program, link.xla_device, threads)
-        while True:
-            executable = self._executables.get((program["file"], threads), build)
-            try:
-                return launch(signature["name"], _TARGET, executable, buffers, outputs)
-            except Unloaded:
-                continue
-            except CheckFailed as failure:
-                raise failure.as_error() from None
+        outputs = [functools.partial(_result, specs[n], sizes, device) for n in range(len(specs))]
+        build = functools.partial(self._compile, program, device, threads)
+        return self._executables.run((program["file"], threads), build, buffers, outputs)
 
-    def _compile(self, program: Mapping[str, Any], device: xla.Device, threads: int) -> Executable:
+    def _compile(self, program: Mapping[str, Any], device: Device, threads: int) -> Executable:
         file, variant = program["file"], Variant(Sizing(), threads, Settings())
-
-        def load() -> tuple[xla.LoadedExecutable, tuple[hlo.Check, ...]]:
-            try:
-                text = stablehlo.from_portable(self._programs[file])
-                loaded = xla.compile_module(device, text, _TARGET.flags(variant.settings))
-            except Exception as error:
-                raise CompilationError(f"XLA could not compile {file}\n{error}") from error
-            events.count("xla_compiles")
-            return loaded, tuple(hlo.Check(c["error"], c["message"], "") for c in program["checks"])
-
-        return executables.admit(load, device, ExecutableRecord(variant))
+        try:
+            text = stablehlo.from_portable(self._programs[file])
+            loaded = xla.compile_module(device.handle, text, _TARGET.flags(variant.settings))
+        except Exception as error:
+            raise CompilationError(f"XLA could not compile {file}\n{error}") from error
+        events.count("xla_compiles")
+        checks = tuple(hlo.Check(c["error"], c["message"], "") for c in program["checks"])
+        return Executable(self.signature["name"], device, loaded, checks, ExecutableRecord(variant))
 
 
 def load(path: str | os.PathLike[str]) -> Bundle:

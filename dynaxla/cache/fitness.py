@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from dynaxla import targets
+from dynaxla import devices
 from dynaxla.cache import keys
 from dynaxla.cache.entry import Header
 from dynaxla.errors import DynaxlaError
@@ -16,12 +16,11 @@ _NOUNS = {"cpu": "CPU", "device": "device"}
 def _machines() -> list[dict[str, str]]:
     """The parts of a key that no program can change, for each device here."""
     versions, found = {"dynaxla": keys.SOURCE, "torch": str(torch.__version__)}, []
-    for target in targets.NATIVE.values():
-        for device in target.devices():
-            try:
-                found.append(versions | target.key_parts(target.xla_device(device, 1)))
-            except DynaxlaError:
-                continue  # XLA has no plugin for it.
+    for name in devices.visible():
+        try:
+            found.append(versions | devices.native(name, 1).key_parts())
+        except DynaxlaError:
+            continue  # XLA has no plugin for it.
     return found
 
 

@@ -41,18 +41,18 @@ def _devices() -> str:
     from dynaxla.compat import required  # noqa: F401
 
     # isort: split
-    from dynaxla import targets
+    from dynaxla import devices
 
     threads = torch.get_num_threads()
-    targets.NATIVE[targets.HOST].xla_device(targets.HOST, threads)
-    found = [f"{targets.HOST} ({platform.machine()}, {counted(threads, 'thread')})"]
-    for target in targets.NATIVE.values():
-        for device in (device for device in target.devices() if device != targets.HOST):
-            try:
-                state = target.xla_device(device, threads).device_kind
-            except Exception as error:
-                state = f"XLA cannot use it: {error}"
-            found.append(f"{device} ({state})")
+    host, *others = devices.visible()
+    devices.native(host, threads)
+    found = [f"{host} ({platform.machine()}, {counted(threads, 'thread')})"]
+    for name in others:
+        try:
+            state = devices.native(name, threads).handle.device_kind
+        except Exception as error:
+            state = f"XLA cannot use it: {error}"
+        found.append(f"{name} ({state})")
     return ", ".join(found)
 
 

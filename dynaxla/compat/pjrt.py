@@ -78,7 +78,6 @@ class Placement:
     """Where the parts of an array go."""
 
     def __init__(self, mesh: Mesh, sharding: Sharding) -> None:
-        self.key = mesh, sharding
         self._devices = list(mesh.devices)
         self._sharding = NamedSharding(mesh.in_jax, PartitionSpec(*(a or None for a in sharding)))
 

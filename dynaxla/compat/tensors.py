@@ -24,35 +24,11 @@ address_of: Callable[[torch.Tensor], int] = getattr(
 float32_precision = torch._C._get_fp32_precision_getter
 fills_uninitialized = torch._C._get_deterministic_fill_uninitialized_memory
 
-_SWAPS_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
-
-def can_replace_memory(tensor: torch.Tensor) -> bool:
-    """Where storages cannot swap their memory (torch 2.11), a view would be left behind."""
-    # One use is the tensor's, and one that of the storage's Python object.
-    return _SWAPS_MEMORY or torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2
-
-
-def replace_memory(tensor: torch.Tensor, fresh: torch.UntypedStorage) -> None:
-    """Give `tensor`, and all that shares its storage, the memory of `fresh`.
-
-    The old memory lives as long as the new, for a kernel in another thread may still be reading it.
-    """
-    old = tensor.untyped_storage()
-    if _SWAPS_MEMORY:
-        old._swap_data_ptr_(fresh)  # type: ignore[attr-defined]
-        old = fresh
-    else:
-        with torch.inference_mode(tensor.is_inference()):
-            moved = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-            tensor.data = moved.set_(fresh, tensor.storage_offset(), tensor.shape, tensor.stride())
-    vars(tensor.untyped_storage()).setdefault("_dynaxla_replaced", []).append(old)
-
-
-def is_like(tensor: torch.Tensor) -> Callable[[torch.Tensor], bool]:
-    """A test for this dtype, shape, strides and dispatch keys, in one call. It keeps no tensor."""
+def are_like(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """One quick test for their dtypes, shapes, strides and dispatch keys. It keeps no tensor."""
     guards: Any = torch._C._dynamo.guards.TensorGuards
-    return guards(tensor, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def has_memory(tensor: torch.Tensor) -> bool:

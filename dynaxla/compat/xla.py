@@ -114,6 +114,15 @@ def compile_module(device: Device, text: str, flags: Mapping[str, Any]) -> Loade
     return load_on(device, flags, device.client.compile_and_load, text)
 
 
+def copy_buffer(buffer: Buffer) -> Buffer:
+    """In memory that XLA owns, on the same device."""
+    copy = xla_client.ArrayCopySemantics.ALWAYS_COPY
+    devices = xla_client.DeviceList((buffer.device,))
+    return xla_client.batched_copy_array_to_devices_with_sharding(
+        [buffer], [devices], [buffer.sharding], [copy]
+    )[0].block_until_ready()
+
+
 def execute(
     loaded: LoadedExecutable, buffers: list[Buffer], makers: list[ResultMaker]
 ) -> list[Buffer]:

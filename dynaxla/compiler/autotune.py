@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,8 @@ from dynaxla.cache import entry, keys
 from dynaxla.cache.entry import Entry, Header
 from dynaxla.compat import xla
 from dynaxla.compiler.disk import Disk
+from dynaxla.compiler.executables import Executable
+from dynaxla.devices import Device
 from dynaxla.hlo import Value
 from dynaxla.lowering.context import building, settings
 from dynaxla.lowering.promotion import TORCH_TYPES
@@ -41,13 +43,12 @@ class Autotuner:
     def __init__(
         self,
         target: Target,
-        device: str,
-        xla_device: xla.Device,
+        device: Device,
         flags: Mapping[str, Any],
         machine: Mapping[str, str],
         cache: Disk | None,
     ) -> None:
-        self.target, self.device, self.xla_device = target, device, xla_device
+        self.target, self.device = target, device
         self.flags, self.machine, self.cache = flags, machine, cache
 
     def __call__(self, problem: str, forms: Mapping[str, Form], operands: Sequence[Value]) -> str:
@@ -71,20 +72,19 @@ class Autotuner:
         buffers = []
         for x in operands:
             shape, dtype = [x.extent[axis] for axis in _order(x)], TORCH_TYPES[x.dtype]
-            ones = torch.ones(shape, dtype=dtype, device=self.device)
-            buffers.append(self.target.to_buffer(ones, self.xla_device))
-        runs = {name: self._compiled(form, operands) for name, form in forms.items()}
+            buffers.append(self.device.put(torch.ones(shape, dtype=dtype, device=self.device.home)))
+        candidates = {name: self._compiled(form, operands) for name, form in forms.items()}
         best = dict.fromkeys(forms, math.inf)
         for _ in range(_ROUNDS):
-            for name, run in runs.items():
+            for name, candidate in candidates.items():
                 start = time.perf_counter()
-                run(buffers)[0].block_until_ready()
+                candidate.run(buffers, [lambda result: result.block_until_ready()])
                 best[name] = min(best[name], time.perf_counter() - start)
         log.debug("autotuned %s on %s: %s", problem, list(operands), best)
         best[next(iter(forms))] *= _MARGIN
         return min(best, key=best.__getitem__)
 
-    def _compiled(self, form: Form, operands: Sequence[Value]) -> Callable[..., Any]:
+    def _compiled(self, form: Form, operands: Sequence[Value]) -> Executable:
         with building(self.target.name, settings()) as builder:
             arguments = []
             for x in operands:
@@ -96,6 +96,6 @@ class Autotuner:
             for hlo_pass in self.target.hlo_passes:
                 hlo_pass(builder.main)
             module = hlo.Module("candidate", builder.main)
-        return xla.compile_module(
-            self.xla_device, module.text, self.target.flags_for(module, dict(self.flags))
-        ).execute
+        flags = self.target.flags_for(module, dict(self.flags))
+        loaded = xla.compile_module(self.device.handle, module.text, flags)
+        return Executable(module.name, self.device, loaded)

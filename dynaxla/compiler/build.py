@@ -7,7 +7,7 @@ import re
 import time
 from typing import Any
 
-from dynaxla import events, hlo, targets
+from dynaxla import devices, events, hlo, targets
 from dynaxla.cache import entry, keys
 from dynaxla.cache.entry import Entry, Header
 from dynaxla.compat import serialized, xla
@@ -15,6 +15,7 @@ from dynaxla.compiler import disk, executables
 from dynaxla.compiler.autotune import Autotuner
 from dynaxla.compiler.executables import Executable
 from dynaxla.compiler.records import ExecutableRecord, Variant
+from dynaxla.devices import Device
 from dynaxla.errors import CompilationError, OptionError
 from dynaxla.ir.plan import Segment
 from dynaxla.lowering import tuning
@@ -46,21 +47,22 @@ class ExecutableBuilder:
 
     def build(self, variant: Variant) -> Executable:
         record, start = ExecutableRecord(variant), time.perf_counter()
-        device = self.target.xla_device(self.segment.device, variant.threads)
+        device = self._device(variant)
 
-        def load() -> tuple[xla.LoadedExecutable, tuple[hlo.Check, ...]]:
+        def load() -> Executable:
             if disk.is_on(self.options):
-                return self._through_disk(record, device)
-            record.miss = "it is off"
-            module = self.lower(variant)
-            return self._compile(module, variant, device), module.checks
+                loaded, checks = self._through_disk(record, device)
+            else:
+                record.miss, module = "it is off", self.lower(variant)
+                loaded, checks = self._compile(module, variant, device), module.checks
+            return Executable(self.segment.name, device, loaded, checks, record)
 
-        executable = executables.admit(load, device, record)
+        executable = executables.admit(load)
         record.seconds = time.perf_counter() - start
         return executable
 
     def _through_disk(
-        self, record: ExecutableRecord, device: xla.Device
+        self, record: ExecutableRecord, device: Device
     ) -> tuple[xla.LoadedExecutable, tuple[hlo.Check, ...]]:
         segment, variant, cache = self.segment, record.variant, disk.current()
         flags, machine = self._flags(variant), self._machine(variant, device)
@@ -74,7 +76,7 @@ class ExecutableBuilder:
         found, record.miss = cache.load(record.key)
         if found:
             try:
-                loaded = serialized.load(device, found.code, flags)
+                loaded = serialized.load(device.handle, found.code, flags)
             except Exception as error:
                 record.miss = f"XLA could not load the entry: {error}"
             else:
@@ -86,7 +88,7 @@ class ExecutableBuilder:
         module = module or self.lower(variant)
         loaded = self._compile(module, variant, device)
         try:
-            code = serialized.dump(device, loaded)
+            code = serialized.dump(device.handle, loaded)
         except Exception as error:
             record.miss = f"XLA cannot store this executable: {error}"
         else:
@@ -96,16 +98,19 @@ class ExecutableBuilder:
             cache.save(record.key, Entry.of(header, module.text, code))
         return loaded, module.checks
 
-    def _machine(self, variant: Variant, device: xla.Device) -> dict[str, str]:
-        return self.target.key_parts(device) | {"threads": str(variant.threads)}
+    def _device(self, variant: Variant) -> Device:
+        return devices.for_target(self.target, self.segment.device, variant.threads)
+
+    def _machine(self, variant: Variant, device: Device) -> dict[str, str]:
+        return device.key_parts() | {"threads": str(variant.threads)}
 
     def _tuner(self, variant: Variant) -> Autotuner | None:
         if not self.options.max_autotune:
             return None
-        device = self.target.xla_device(self.segment.device, variant.threads)
+        device = self._device(variant)
         cache = disk.current() if disk.is_on(self.options) else None
         facts = self._flags(variant), self._machine(variant, device)
-        return Autotuner(self.target, self.segment.device, device, *facts, cache)
+        return Autotuner(self.target, device, *facts, cache)
 
     def lower(self, variant: Variant) -> hlo.Module:
         start = time.perf_counter()
@@ -115,11 +120,11 @@ class ExecutableBuilder:
         return module
 
     def _compile(
-        self, module: hlo.Module, variant: Variant, device: xla.Device
+        self, module: hlo.Module, variant: Variant, device: Device
     ) -> xla.LoadedExecutable:
         segment, flags = self.segment, self.target.flags_for(module, self._flags(variant))
         try:
-            loaded = xla.compile_module(device, module.text, flags)
+            loaded = xla.compile_module(device.handle, module.text, flags)
         except Exception as error:
             if refused := [name for name, _ in self.options.xla_flags if name in str(error)]:
                 raise OptionError(f"XLA refuses {refused[0]} in 'xla_flags': {error}") from None

@@ -1,42 +1,84 @@
-"""Loaded executables, and the limits on how many there are."""
+"""Loaded executables: the one way to run them, and the limits on how many there are."""
 
+import builtins
 import dataclasses
 import functools
 import itertools
+import operator
+import re
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from dynaxla import hlo, locks
+import torch
+
+from dynaxla import events, hlo, locks
 from dynaxla.compat import xla
 from dynaxla.compiler.records import ExecutableRecord
 from dynaxla.devices import forks
+from dynaxla.devices.base import Device, History
+from dynaxla.devices.transfer import FromXla
 from dynaxla.options import executable_limit
 
-clock = itertools.count()
+_OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory")
+_clock = itertools.count()
+
+
+class Unloaded(Exception):
+    """The executable has made room for another, and must be built again."""
+
+
+class CheckFailed(Exception):
+    def __init__(self, check: hlo.Check) -> None:
+        self.check = check
+
+    def as_error(self) -> Exception:
+        kind = getattr(builtins, self.check.error, None)
+        is_error = isinstance(kind, type) and issubclass(kind, Exception)
+        return (kind if is_error else RuntimeError)(self.check.message)  # type: ignore[misc]
 
 
 @dataclasses.dataclass(eq=False)
 class Executable:
+    name: str
+    device: Device
     loaded: xla.LoadedExecutable | None
     """None once it has been unloaded to make room."""
-    checks: tuple[hlo.Check, ...]
-    device: xla.Device
-    record: ExecutableRecord
-    result_makers: list[xla.ResultMaker] = dataclasses.field(default_factory=list)
-    large_buffers: list[int] | None = None
-    """The bytes of each that a run allocates; known after the first."""
-    run_seconds: float = 0.0
-    """Of its last run."""
+    checks: tuple[hlo.Check, ...] = ()
+    record: ExecutableRecord | None = None
+    """For one that belongs to a segment."""
+    history: History = dataclasses.field(default_factory=History)
     mappings: int = 0
-    last_used: int = dataclasses.field(default_factory=clock.__next__)
+    last_used: int = dataclasses.field(default_factory=_clock.__next__)
+
+    def run(self, buffers: list[xla.Buffer], outputs: Sequence[FromXla]) -> list[torch.Tensor]:
+        """Execute, raise for a failed check, and make a tensor of each output's buffer."""
+        if (loaded := self.loaded) is None:
+            raise Unloaded
+        self.last_used = next(_clock)
+        try:
+            results = self.device.execute(loaded, buffers, self.history)
+            if self.record:
+                self.record.runs += 1
+                events.count("executions")
+            if self.checks and (failure := self.device.failed_check(results[len(outputs) :])):
+                raise CheckFailed(self.checks[failure - 1])
+            return [*map(operator.call, outputs, results)]
+        except RuntimeError as error:
+            if not _OUT_OF_MEMORY.search(str(error)):
+                raise
+            message = f"XLA ran out of memory in {self.name}: {error}"
+        if self.device.make_room():
+            # Without reserving, or the pool would take the memory back.
+            self.history.large_buffers = []
+            return self.run(buffers, outputs)
+        raise torch.OutOfMemoryError(message)
 
 
 _live: weakref.WeakSet[Executable] = weakref.WeakSet()
 _live_lock = locks.new()
-_devices: set[xla.Device] = set()
-forks.keep_alive.append(lambda: [*_devices, *(executable.loaded for executable in _live)])
+forks.keep_alive.append(lambda: [executable.loaded for executable in _live])
 
 
 def loaded_for(record: ExecutableRecord) -> xla.LoadedExecutable | None:
@@ -73,15 +115,10 @@ def _make_room(executable: Executable) -> None:
         _live.add(executable)
 
 
-def admit(
-    load: Callable[[], tuple[xla.LoadedExecutable, tuple[hlo.Check, ...]]],
-    device: xla.Device,
-    record: ExecutableRecord,
-) -> Executable:
+def admit(load: Callable[[], Executable]) -> Executable:
     """Call `load`, and count its executable against the limits."""
-    _devices.add(device)
     mappings_before = _count_mappings()
-    executable = Executable(*load(), device, record)
+    executable = load()
     executable.mappings = max(_count_mappings() - mappings_before, 0)
     _make_room(executable)
     return executable

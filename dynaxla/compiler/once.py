@@ -1,11 +1,15 @@
 """Let threads share the executables that any of them builds, with no lock held meanwhile."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
+import torch
+
 from dynaxla import locks
-from dynaxla.compiler.executables import Executable
+from dynaxla.compat import xla
+from dynaxla.compiler.executables import CheckFailed, Executable, Unloaded, admit
+from dynaxla.devices.transfer import FromXla
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -44,3 +48,19 @@ class BuiltOnce(Generic[Key]):
                     own.set_result(built)
             if executable := future.result():
                 return executable
+
+    def run(
+        self,
+        key: Key,
+        build: Callable[[], Executable],
+        buffers: list[xla.Buffer],
+        outputs: Sequence[FromXla],
+    ) -> list[torch.Tensor]:
+        """For a caller that waits for XLA, and has no ops to repeat in ATen when a check fails."""
+        while True:
+            try:
+                return self.get(key, lambda: admit(build)).run(buffers, outputs)
+            except Unloaded:
+                continue
+            except CheckFailed as failure:
+                raise failure.as_error() from None

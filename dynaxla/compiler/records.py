@@ -10,6 +10,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -113,6 +114,8 @@ class GraphRecord:
 
 live: weakref.WeakSet[GraphRecord] = weakref.WeakSet()
 """The graphs that came from Dynamo and that it still holds."""
+are_expected: ContextVar[bool] = ContextVar("are_expected", default=False)
+"""The user has asked for the compilations that now happen, so none deserves a warning."""
 before_guards: list[Callable[[GraphRecord], None]] = []
 """Each is called with a new graph while Dynamo still takes guards for it."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from dynaxla import locks
-from dynaxla.compiler import background, warming
+from dynaxla.compiler import background
 from dynaxla.compiler.buckets import Ladder
 from dynaxla.compiler.build import ExecutableBuilder
 from dynaxla.compiler.executables import Executable
@@ -22,6 +22,16 @@ Values = Mapping[str, int]
 
 # A warm-up may have tried only a sample of the sizes. Those in between must find a bucket too.
 _LEEWAY_AFTER_WARM_UP = 1.5
+
+
+class Request(NamedTuple):
+    """What a call asks for."""
+
+    values: Values
+    threads: int
+    settings: Settings
+    slowdown: float = 0.0
+    """If set, it waits for an executable that is at most this much slower than the work needs."""
 
 
 class Offer(NamedTuple):
@@ -67,36 +77,34 @@ class SegmentCompiler:
         """The plan's segment, or a copy with the symbols that have proved to need exact sizes."""
         return self.record.segment
 
-    def executable_for(self, values: Values, threads: int, settings: Settings) -> Executable:
-        return self._obtain(self._choose(values, threads, settings), values)
-
-    def offer(self, values: Values, threads: int, settings: Settings) -> Offer:
+    def offer(self, request: Request) -> Offer:
         """What is to serve a call now. Whether this waits for XLA depends on the options."""
         # Whatever the sizes, or calls whose sizes never repeat would stay in ATen unnoticed.
         if failure := self._failure:
             self._failure = None
             raise failure.take()
-        variant = self._choose(values, threads, settings)
+        variant = self._choose(request)
         # What failed once is tried again by each call that needs it, which so gets the error.
-        if self._waits or warming.probe.get() or variant in self._failed:
-            return Offer(self._obtain(variant, values), True)
+        if self._waits or request.slowdown or variant in self._failed:
+            return Offer(self._obtain(variant, request), True)
         loaded = self._executables.loaded()
         if variant in loaded:
             return Offer(loaded[variant], True)
         self._missed.add(variant)
-        self._enqueue(variant, values)
+        self._enqueue(variant, request)
+        values, threads, settings, _ = request
         with self._ladder_lock:
             larger = self._ladder.stand_in(self._sizes(values), _sizings(loaded, threads, settings))
         return Offer(loaded[Variant(larger, threads, settings)] if larger else None, False)
 
-    def prefetch(self, values: Values, threads: int, settings: Settings) -> None:
+    def prefetch(self, request: Request) -> None:
         """Start on what a call will probably need. If that fails, the call will find out."""
-        variant = self._choose(values, threads, settings)
+        variant = self._choose(request)
         if variant not in self._failed and variant not in self._executables.loaded():
-            self._enqueue(variant, values)
+            self._enqueue(variant, request)
 
-    def has_ready(self, values: Values, threads: int, settings: Settings) -> bool:
-        return self._choose(values, threads, settings) in self._executables.loaded()
+    def has_ready(self, request: Request) -> bool:
+        return self._choose(request) in self._executables.loaded()
 
     def observe(self, values: Values) -> None:
         """Learn from sizes that were served in another way."""
@@ -110,44 +118,44 @@ class SegmentCompiler:
     def _sizes(self, values: Values) -> Values:
         return {name: values[name] for name in self.segment.sizing}
 
-    def variant_for(self, values: Values, threads: int, settings: Settings) -> Variant:
-        """What `executable_for` would compile."""
+    def variant_for(self, request: Request) -> Variant:
+        """What would be compiled for it."""
         while True:
-            variant = self._choose(values, threads, settings)
+            variant = self._choose(request)
             try:
-                self._builder.target.lower(self.segment, variant.sizing, settings)
+                self._builder.target.lower(self.segment, variant.sizing, variant.settings)
             except StaysExact as needed:
                 with self._ladder_lock:
                     self.record.segment = self._ladder.segment = with_exact(self.segment, needed)
             else:
                 return variant
 
-    def _choose(self, values: Values, threads: int, settings: Settings) -> Variant:
+    def _choose(self, request: Request) -> Variant:
         """What is queued counts as there, so that the choice does not depend on timing."""
-        probe = warming.probe.get()
+        values, threads, settings, slowdown = request
         with self._ladder_lock:
-            if probe:
-                self._ladder.slowdown = _LEEWAY_AFTER_WARM_UP * probe.slowdown
+            if slowdown:
+                self._ladder.slowdown = _LEEWAY_AFTER_WARM_UP * slowdown
             known = _sizings([*self._executables.keys(), *self.record.queued], threads, settings)
             # A rule may since have asked for an exact size.
             known = [s for s in known if self.segment.exact.keys() <= dict(s.exact).keys()]
-            sizing = self._ladder.choose(self._sizes(values), known, probe.slowdown if probe else 0)
+            sizing = self._ladder.choose(self._sizes(values), known, slowdown)
         return Variant(self._builder.target.fit(self.segment, sizing, settings), threads, settings)
 
-    def _obtain(self, variant: Variant, values: Values) -> Executable:
+    def _obtain(self, variant: Variant, request: Request) -> Executable:
         while True:
             try:
-                build = functools.partial(self._build, variant, values)
+                build = functools.partial(self._build, variant, request.values)
                 return self._executables.get(variant, build)
             except StaysExact as needed:
                 with self._ladder_lock:
                     self.record.segment = self._ladder.segment = with_exact(self.segment, needed)
-            variant = self._choose(values, variant.threads, variant.settings)
+            variant = self._choose(request)
 
-    def _enqueue(self, variant: Variant, values: Values) -> None:
+    def _enqueue(self, variant: Variant, request: Request) -> None:
         def work() -> None:
             try:
-                self._obtain(variant, values)
+                self._obtain(variant, request)
             except BaseException as error:
                 self._failed.add(variant)
                 if variant in self._missed and not self._failure:

@@ -12,8 +12,9 @@ from dynaxla.compiler import records
 from dynaxla.compiler.build import ExecutableBuilder
 from dynaxla.compiler.records import GraphRecord
 from dynaxla.diagnostics import describe, report, text
+from dynaxla.runtime.weights.sharing import slow_weights
 
-_FLOATS_SHOWN = 8
+_NAMES_SHOWN = 8
 
 
 class Explanation:
@@ -21,6 +22,8 @@ class Explanation:
 
     def __init__(self, result: Any, ran: list[GraphRecord], breaks: list[tuple[str, str]]) -> None:
         self.result = result
+        self.shared_weights: dict[str, str] = {}
+        """By name, whether each is "copied" or "hashed" on every call."""
         self.graphs = [describe.graph(graph, describe.guards_of(graph)) for graph in ran]
         self.breaks = describe.breaks([*(b for graph in ran for b in graph.breaks), *breaks])
         self.segments = [segment for graph in self.graphs for segment in graph.segments]
@@ -56,9 +59,20 @@ class Explanation:
         if note := text.of_stand_ins(self.segments):
             yield note
         yield from map(text.of_break, self.breaks)
+        for treatment in sorted(set(self.shared_weights.values())):
+            names = [name for name, own in self.shared_weights.items() if own == treatment]
+            yield (
+                f"{treatment} on every call, because an array, another process or another tensor "
+                f"(as in a state_dict) shares their memory: {_listed(names)}"
+            )
         for graph in self.graphs:
             yield ""
             yield from _graph_lines(graph)
+
+
+def _listed(names: Sequence[str]) -> str:
+    rest = f", and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + rest
 
 
 def _graph_lines(graph: report.Graph) -> Iterator[str]:
@@ -68,8 +82,7 @@ def _graph_lines(graph: report.Graph) -> Iterator[str]:
         remedy = f"remedy: {graph.remedy}" if graph.remedy else "during a warm-up"
         yield f"  recompiled because {graph.trigger}; {remedy}"
     if floats := graph.specialized_floats:
-        rest = f", and {len(floats) - _FLOATS_SHOWN} more" if len(floats) > _FLOATS_SHOWN else ""
-        yield f"  specialized floats: {', '.join(floats[:_FLOATS_SHOWN])}{rest}"
+        yield f"  specialized floats: {_listed(floats)}"
     yield from (f"  {text.of_fallback(fallback)}" for fallback in graph.fallbacks)
     for segment in graph.segments:
         yield f"  segment {segment.name}: {text.counted(segment.ops, 'op')}"
@@ -90,7 +103,13 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     anything else is compiled with ``backend="dynaxla"`` first. Nothing is reset.
     """
     compiled = fn if dynamo.is_compiled(fn) else torch.compile(fn, backend="dynaxla")
-    return Explanation(*observe(compiled, args, kwargs))
+    token = slow_weights.set(shared := dict[str, str]())
+    try:
+        found = Explanation(*observe(compiled, args, kwargs))
+    finally:
+        slow_weights.reset(token)
+    found.shared_weights = shared
+    return found
 
 
 def observe(

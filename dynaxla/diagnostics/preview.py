@@ -13,9 +13,9 @@ from dynaxla.compiler.records import ExecutableRecord, GraphRecord, Variant
 from dynaxla.diagnostics import explain
 from dynaxla.errors import CompilationError, OptionError, Unsupported
 from dynaxla.options import PREVIEW, resolve
-from dynaxla.runtime import aten
+from dynaxla.runtime import hooks
 from dynaxla.runtime.aten import Slots
-from dynaxla.runtime.remote import note_inputs, with_shardings
+from dynaxla.runtime.hooks import Stage, Subject
 from dynaxla.runtime.segment import SegmentRunner
 from dynaxla.targets.base import Memory
 
@@ -25,29 +25,19 @@ _PARTS = ("arguments", "results", "temporaries")
 _MIB = 1 << 20
 
 
-class Previewer:
-    """Takes a `SegmentRunner`'s place: it notes what would be compiled, and computes in ATen."""
+def previewing(_: Subject, stages: list[Stage]) -> list[Stage]:
+    """Each segment notes what would be compiled for it, and computes in ATen."""
+    return hooks.for_segments(stages, lambda runner, _: functools.partial(_preview, runner))
 
-    def __init__(self, runner: SegmentRunner) -> None:
-        self._runner = runner
-        self._steps = [aten.step_for(node, runner.segment.symbols) for node in runner.segment.nodes]
 
-    def __call__(self, slots: Slots) -> None:
-        self._note_executable(slots)
-        computed = list(slots)
-        for step in self._steps:
-            step(computed)
-        for var in self._runner.segment.outputs:
-            slots[var.index] = computed[var.index]
-
-    def _note_executable(self, slots: Slots) -> None:
-        compiler, segment, target = self._runner.compiler, self._runner.segment, self._runner.target
-        traced = with_shardings(self._runner.settings, segment, compiler.options, slots)
-        note_inputs(traced, segment, compiler.options, slots)
-        values = {name: slots[info.var.index] for name, info in segment.symbols.items()}
-        variant = compiler.variant_for(values, 0, target.settings(traced, target.unguarded()))
-        if all(variant != earlier.variant for earlier in compiler.record.executables):
-            compiler.record.executables.append(ExecutableRecord(variant))
+def _preview(runner: SegmentRunner, slots: Slots) -> None:
+    if runner.shardings:
+        runner.settings = runner.shardings.follow(runner.settings, slots)
+    variant = runner.compiler.variant_for(runner.request(runner.values(slots)))
+    executables = runner.compiler.record.executables
+    if all(variant != earlier.variant for earlier in executables):
+        executables.append(ExecutableRecord(variant))
+    runner.replay(slots)
 
 
 class Preview(explain.Explanation):

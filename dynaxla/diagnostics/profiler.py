@@ -1,6 +1,7 @@
 """Time each step of the programs that run, and each op within their segments."""
 
 import contextlib
+import functools
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,9 +20,9 @@ from dynaxla.diagnostics.timings import Profile, Timing
 from dynaxla.errors import DynaxlaError
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Node, Place, Segment
-from dynaxla.runtime import aten
+from dynaxla.runtime import aten, hooks, replay
 from dynaxla.runtime.aten import Slots, Step
-from dynaxla.runtime.program import Program
+from dynaxla.runtime.hooks import Stage, Subject
 
 # Reading XLA's events takes longer than a small run does, so after this many runs of a segment
 # they are only clocked, and divided as the last recorded run was.
@@ -30,29 +31,29 @@ _RECORDED_RUNS = 32
 _MAX_TRACE_EVENTS = 200_000
 
 clock = time.perf_counter
+_only_one = locks.new()
 
 
 @torch.no_grad()
 def _eager_seconds(segment: Segment, slots: Slots) -> dict[int, float]:
     """Run each node in ATen on the real operands: twice, because a first run sets things up."""
-    last_read = {var: i for i, node in enumerate(segment.nodes) for var in node.reads()}
-    symbols, seconds = {info.var for info in segment.symbols.values()}, dict[int, float]()
-    device, slots = torch.get_device_module(segment.device), list(slots)
-    for position, node in enumerate(segment.nodes):
-        step, marks = aten.step_for(node, segment.symbols), [clock()]
-        for _ in range(2):
-            try:
-                step(slots)
-            except RuntimeError:
-                # An op with a user's rule need not have a kernel. What follows has no figure.
-                return seconds
+    device, seconds = torch.get_device_module(segment.device), list[float]()
+
+    def timed(node: Node) -> Step:
+        step = aten.step_for(node, segment.symbols)
+
+        def once(own: Slots) -> float:
+            start = clock()
+            step(own)
             device.synchronize(segment.device)
-            marks.append(clock())
-        seconds[position] = min(marks[1] - marks[0], marks[2] - marks[1])
-        for var in node.reads():
-            if last_read[var] == position and var not in symbols:
-                slots[var.index] = None
-    return seconds
+            return clock() - start
+
+        return lambda own: seconds.append(min(once(own), once(own)))
+
+    # An op with a user's rule need not have a kernel. What follows it has no figure.
+    with contextlib.suppress(RuntimeError):
+        replay.in_aten(segment, timed)(list(slots))
+    return dict(enumerate(seconds))
 
 
 def _useful_share(segment: Segment, record: ExecutableRecord, slots: Slots) -> float:
@@ -83,7 +84,7 @@ class _Executable:
 
 
 class Profiler:
-    """While it is active, it runs every program's steps in the program's place."""
+    """While it is active, it times every step of every program."""
 
     def __init__(self) -> None:
         self.profile = Profile()
@@ -98,18 +99,18 @@ class Profiler:
     @contextlib.contextmanager
     def active(self, from_now: bool) -> Iterator[None]:
         """Unless `from_now`, the time before the first step and after the last is left out."""
-        if events.profiler is not None:
+        if not _only_one.acquire(blocking=False):
             raise DynaxlaError("a profile is already being taken in this process")
-        events.profiler = self._run
         events.listeners.append(listener := self._note_compilation)
         self._idle_since = clock() if from_now else None
         try:
-            yield
+            with hooks.installed(self._hook):
+                yield
         finally:
             if from_now:
                 self._end_idling()
-            events.profiler = None
             events.listeners.remove(listener)
+            _only_one.release()
 
     def _note_compilation(self, _graph: object) -> None:
         self.profile.compiled, self._idle_since = True, None
@@ -119,22 +120,21 @@ class Profiler:
             self.profile.seconds_by_kind["python"] += clock() - self._idle_since
         self._idle_since = None
 
-    def _run(self, program: Program, slots: Slots) -> list[Any]:
-        records, backward = iter(program.record.segments), program.plan.name.endswith("(backward)")
-        if backward and program.record.calls == 1:
+    def _hook(self, subject: Subject, stages: list[Stage]) -> list[Stage]:
+        backward = subject.plan.name.endswith("(backward)")
+        if backward and subject.record.calls == 1:
             # It may just have been planned, of which no listener is told.
             self._idle_since = None
-        for planned, (step, freed) in zip(program.plan.steps, program.steps, strict=True):
-            with self._lock:
-                self._end_idling()
-                if isinstance(planned, Segment):
-                    self._segment(next(records), step, slots, backward)
-                else:
-                    self._node(planned, step, slots, backward)
-                self._idle_since = clock()
-            for index in freed:
-                slots[index] = None
-        return program.read_outputs(slots)
+        return [s._replace(run=functools.partial(self._time, s, backward)) for s in stages]
+
+    def _time(self, stage: Stage, backward: bool, slots: Slots) -> None:
+        with self._lock:
+            self._end_idling()
+            if isinstance(stage.planned, Node):
+                self._node(stage.planned, stage.run, slots, backward)
+            else:
+                self._segment(stage.planned.compiler.record, stage.run, slots, backward)
+            self._idle_since = clock()
 
     def _add(self, node: Node, backward: bool, seconds: float, eager: float, in_aten: bool) -> None:
         if (key := (node.op.name, node.source, backward, in_aten)) not in self._timings:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 
 from dynaxla.compat import dynamo, observers
-from dynaxla.compiler import records, warming
+from dynaxla.compiler import records
 from dynaxla.compiler.records import ExecutableRecord, GraphRecord, SegmentRecord, Variant
 from dynaxla.diagnostics import remedies, text
 from dynaxla.errors import DynaxlaWarning
@@ -80,7 +80,7 @@ def _cause_and_remedy(
 def _warn_once(graph: GraphRecord, message: str) -> None:
     frame = graph.frame
     identity = frame.file, frame.line, frame.name
-    if identity not in _warned and not warming.probe.get():
+    if identity not in _warned and not records.are_expected.get():
         _warned.add(identity)
         warnings.warn_explicit(
             f"{frame.name} keeps recompiling: {message}. "
@@ -95,7 +95,7 @@ def note_circumstances(graph: GraphRecord) -> None:
     """Add what can be seen only while Dynamo is compiling the graph."""
     graph.started, graph.made_by = dynamo.start_of_tracing(), dynamo.library_loop()
     graph.follows_tracing = dynamo.is_tracing_a_call()
-    graph.is_warm_up = warming.probe.get() is not None
+    graph.is_warm_up = records.are_expected.get()
     # With options that differ only in spelling, the guards hold but the backend is another.
     may_race = threading.active_count() > 1 and "BACKEND_MATCH" not in graph.trigger
     graph.is_duplicate = may_race and any(
@@ -138,7 +138,7 @@ def note_executable(
     graph: GraphRecord, record: SegmentRecord, new: ExecutableRecord, values: Mapping[str, int]
 ) -> None:
     """Add `new` to the segment's record."""
-    new.is_warm_up = warming.probe.get() is not None
+    new.is_warm_up = records.are_expected.get()
     record.executables.append(new)
     if record.executables[0] is not new:
         new.cause, new.remedy = _cause_and_remedy(graph, record, new, values)

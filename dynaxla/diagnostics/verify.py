@@ -17,8 +17,9 @@ from dynaxla.diagnostics import repro
 from dynaxla.diagnostics.reporter import Reporter
 from dynaxla.errors import VerificationError
 from dynaxla.ir.plan import Graph, Node, TensorType
-from dynaxla.runtime import aten
+from dynaxla.runtime import aten, hooks
 from dynaxla.runtime.aten import Slots
+from dynaxla.runtime.hooks import Stage, Subject
 from dynaxla.runtime.segment import SegmentRunner
 
 log = logging.getLogger("dynaxla")
@@ -77,9 +78,11 @@ def _operand_scale(node: Node, slots: Slots) -> float:
     return min(filter(None, map(_magnitude, filter(_is_inexact, operands))), default=0.0)
 
 
-class Verifier:
-    """Takes a `SegmentRunner`'s place among a program's steps."""
+def verifying(subject: Subject, stages: list[Stage]) -> list[Stage]:
+    return hooks.for_segments(stages, lambda runner, _: _Verifier(runner, subject.graph))
 
+
+class _Verifier:
     def __init__(self, runner: SegmentRunner, graph: GraphRecord) -> None:
         self.runner = runner
         self.graph = graph
@@ -101,7 +104,7 @@ class Verifier:
         )
         unlisted = Reporter(GraphRecord(graph.frame, graph.options))
         compiler = SegmentCompiler(opened, graph.options, unlisted)
-        return type(self.runner)(compiler, self.runner.settings)
+        return SegmentRunner(compiler, self.runner.settings)
 
     def _probed(self, before: Slots) -> Slots:
         slots = list(before)
@@ -151,8 +154,9 @@ class Verifier:
     def _fail(self, node: Node, found: str, before: Slots, probed: Slots | None = None) -> NoReturn:
         segment = self.segment
         error = VerificationError(f"XLA first diverges from eager in {node.describe()}\n{found}")
-        values = {name: before[info.var.index] for name, info in segment.symbols.items()}
-        capacities = dict(self.runner.sizing_for(before).capacities)
+        values = self.runner.values(before)
+        variant = self.runner.compiler.variant_for(self.runner.request(values))
+        capacities = dict(variant.sizing.capacities)
         if probed is None or capacities:
             graph, slots = Graph(segment.inputs, segment.nodes, segment.outputs), before
         else:

@@ -11,7 +11,7 @@ import jax.extend
 import jax.numpy as jnp
 import torch
 
-from dynaxla import hlo, targets
+from dynaxla import devices, hlo, targets
 from dynaxla.compat import jax_modules
 from dynaxla.errors import require
 from dynaxla.lowering.promotion import HLO_TYPES
@@ -91,7 +91,7 @@ class Trace:
     @contextlib.contextmanager
     def _settings(self) -> Iterator[None]:
         # On a device of ours, lowering does not start JAX's backend, which would take the GPU.
-        host = targets.NATIVE[targets.HOST].xla_device(targets.HOST, torch.get_num_threads())
+        host = devices.native(targets.HOST, torch.get_num_threads()).handle
         chosen = {"jax_enable_x64": self.x64, "jax_default_device": host}
         with (
             jax_modules.configured(_SETTINGS | chosen),

@@ -59,7 +59,8 @@ class Emitter:
         """`var` as a result: in memory order, with all padding at the ends of its axes."""
         if flat:
             rows = layout.as_rows(self.shape(var.tensor.shape))
-            return hlo.align(hlo.reshape(self.values[var], rows), rows)
+            # The padding stays in the tensor's storage, which `torch.save` writes whole.
+            return hlo.mask(hlo.align(hlo.reshape(self.values[var], rows), rows), [0], 0)
         value = hlo.align(self.values[var], self.shape(var.tensor.shape))
         return hlo.transpose(value, var.tensor.order)
 

@@ -24,7 +24,7 @@ def _has_whole_rows(var: Var) -> bool:
 
 def flatten_transfers(plan: Plan, options: Options) -> None:
     for segment in plan.segments:
-        if not targets.named(segment.target).alignment or plan.target:
+        if plan.target or not targets.named(segment.target).takes_flat_buffers:
             continue
         inputs, outputs = set(segment.inputs), set(segment.outputs)
         flat: list[Var] = []

@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from dynaxla import targets
+from dynaxla import devices, targets
 from dynaxla.compat.operators import operator_of
 from dynaxla.errors import Unsupported
 from dynaxla.ir import traits
@@ -22,7 +22,7 @@ def next_seed(device: str, generator: torch.Generator | None = None) -> int:
 
 @traits.declare(random=True)
 def save_state_and_next_seed(device: str) -> tuple[torch.Tensor, int]:
-    return targets.NATIVE[torch.device(device).type].rng_state(device), next_seed(device)
+    return devices.rng_state(device), next_seed(device)
 
 
 @traits.declare(random=True)

@@ -10,10 +10,10 @@ from dynaxla.ir import sizes
 from dynaxla.ir.plan import Graph, Node, Place, SymbolInfo, Var, leaves
 from dynaxla.ir.sizes import Size
 from dynaxla.passes.freezing import of_weights
-from dynaxla.runtime.frozen import FrozenValues
+from dynaxla.runtime.operands import Slots as Slots
 from dynaxla.runtime.seeded import with_own_generator
+from dynaxla.runtime.weights import frozen
 
-Slots = list[Any]
 Step = Callable[[Slots], None]
 Symbols = Mapping[str, SymbolInfo]
 
@@ -77,7 +77,8 @@ def step_for(node: Node, symbols: Symbols) -> Step:
     read_args = reader(list(node.args), symbols)
     read_kwargs = [(key, reader(value, symbols)) for key, value in node.kwargs.items()]
     if function is of_weights:
-        function = FrozenValues()
+        function = frozen.keeping_results([var.name for var in node.args[1:]])
+        read_kwargs.append(("slots", lambda slots: slots))
     if node.seed is not None:
         function = with_own_generator(node.op)
         read_kwargs.append(("seed", reader(node.seed, symbols)))

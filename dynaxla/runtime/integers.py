@@ -1,14 +1,13 @@
-"""Hand a call to ATen when one of its ints is out of range: eager knows what to raise."""
+"""Whether a call's Python ints are in the ranges in which XLA computes as eager does."""
 
 from dynaxla.ir import integer_limits
 from dynaxla.ir.plan import Segment
 from dynaxla.runtime import aten
-from dynaxla.runtime.aten import Slots, Step
+from dynaxla.runtime.aten import Slots
 
 
-class _RangeChecked:
-    def __init__(self, segment: Segment, in_xla: Step, in_aten: Step) -> None:
-        self.in_xla, self.in_aten = in_xla, in_aten
+class IntegerRanges:
+    def __init__(self, segment: Segment) -> None:
         self.symbols = {name: info.var.index for name, info in segment.symbols.items()}
         self.expressions = integer_limits.expressions(segment)
         self.limits = [
@@ -18,10 +17,12 @@ class _RangeChecked:
         self.safe = -1
         """No expression overflows while every symbol's absolute value is at most this."""
 
-    def __call__(self, slots: Slots) -> None:
-        (self.in_xla if self._in_range(slots) else self.in_aten)(slots)
+    @staticmethod
+    def of(segment: Segment) -> "IntegerRanges | None":
+        has_ints = segment.symbols or any(var.type is int for var in segment.inputs)
+        return IntegerRanges(segment) if has_ints else None
 
-    def _in_range(self, slots: Slots) -> bool:
+    def hold(self, slots: Slots) -> bool:
         for read, lowest, highest in self.limits:
             if not lowest <= read(slots) <= highest:
                 return False
@@ -39,8 +40,3 @@ class _RangeChecked:
             self.safe = roomy
             return True
         return integer_limits.fit_int64(self.expressions, values)
-
-
-def range_checked(segment: Segment, in_xla: Step, in_aten: Step) -> Step:
-    has_ints = segment.symbols or any(var.type is int for var in segment.inputs)
-    return _RangeChecked(segment, in_xla, in_aten) if has_ints else in_xla

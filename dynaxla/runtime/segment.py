@@ -1,27 +1,27 @@
 """Run one segment: find its executable, pass tensors in, check for errors, take tensors out."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from dynaxla import events, pacing, targets
-from dynaxla.compat import xla
-from dynaxla.compiler import warming
-from dynaxla.compiler.executables import Executable
-from dynaxla.compiler.service import SegmentCompiler
+from dynaxla.compiler.executables import CheckFailed, Executable, Unloaded
+from dynaxla.compiler.service import Request, SegmentCompiler
+from dynaxla.devices import Device, transfer
+from dynaxla.devices.transfer import BufferSpec, FromXla, ToXla
 from dynaxla.ir import sizes
-from dynaxla.ir.plan import Place, Segment, Sizing, TensorType, Var
+from dynaxla.ir.plan import Node, Place, TensorType, Var
 from dynaxla.lowering.promotion import NUMBER_TYPES
 from dynaxla.lowering.segment import node_at, operand_symbols, padded_sizes
-from dynaxla.runtime import address_cache, aten, transfer
-from dynaxla.runtime.aten import Slots
-from dynaxla.runtime.host_replay import replay_on_host
-from dynaxla.runtime.launch import CheckFailed, Unloaded, launch, read_failure
-from dynaxla.runtime.stand_in import StandIn
-from dynaxla.runtime.transfer import BufferSpec, FromXla, Link, ToXla
+from dynaxla.runtime import aten, in_place, replay, seeded
+from dynaxla.runtime.integers import IntegerRanges
+from dynaxla.runtime.operands import Feed, Operand, Slots
+from dynaxla.runtime.shardings import Shardings
+from dynaxla.runtime.weights import resident
+from dynaxla.runtime.weights.derived import DerivedValues
 from dynaxla.settings import Settings
 
 _MAX_REMEMBERED_SIZES = 1024
@@ -32,31 +32,36 @@ class _Call:
     """Everything about a run that follows from the sizes."""
 
     executable: Executable
-    weights: Callable[[Slots], list[xla.Buffer]]
-    """The buffers of all inputs, with those of the weights filled in."""
-    inputs: list[tuple[int, int, ToXla]]
-    """The position and the slot of each other one."""
-    outputs: list[FromXla]
+    feeds: list[Feed]
+    transfers: list[tuple[int, int, ToXla]]
+    """The position and the slot of each input that no feed supplies."""
     symbol_slots: list[int]
     symbols_to_xla: ToXla
-    read_failure: Callable[[Sequence[xla.Buffer]], int] = read_failure
+    outputs: list[FromXla]
 
 
 class SegmentRunner:
-    """`weights` are the inputs whose dtype, sizes and strides Dynamo has just checked."""
+    """`weights` are parameters and buffers. With `is_training`, autograd holds the inputs."""
 
     def __init__(
-        self, compiler: SegmentCompiler, settings: Settings, weights: Collection[Var] = ()
+        self,
+        compiler: SegmentCompiler,
+        settings: Settings,
+        weights: Collection[Var] = (),
+        is_training: bool = False,
     ) -> None:
         self.compiler = compiler
         self.segment = segment = compiler.segment
         self.settings = self._traced_settings = settings
         self.target = targets.named(segment.target)
-        self._weights = weights
-        self._output_slots = [var.index for var in segment.outputs]
-        self._cached_inputs: dict[xla.Device, address_cache.SegmentInputs] = {}
         self.followers: list[SegmentRunner] = []
         """Segments that will be run with the same sizes, and are worth compiling meanwhile."""
+        self.shardings = Shardings(segment, compiler.options) if compiler.options.mesh else None
+        self._weights, self._is_training = set(weights), is_training
+        self._ranges = IntegerRanges.of(segment)
+        self._output_slots = [var.index for var in segment.outputs]
+        self._fixed_feeds: dict[Device, list[Feed]] = {}
+        self._resident = DerivedValues(exact=False)
         self._forget_calls()
 
     def _forget_calls(self) -> None:
@@ -71,20 +76,32 @@ class SegmentRunner:
     def _key(self, key_slots: list[int], slots: Slots) -> tuple[Any, ...]:
         return torch.get_num_threads(), self.target.unguarded(), *map(slots.__getitem__, key_slots)
 
-    def __call__(self, slots: Slots) -> None:
+    def __call__(self, slots: Slots, slowdown: float = 0.0) -> None:
+        """With a `slowdown`, the compiler sees the call even if its sizes were here before."""
+        if self._ranges and not self._ranges.hold(slots):
+            # Eager knows what to raise.
+            return self.run_in_aten(slots)
+        if self.shardings:
+            self.settings = self.shardings.follow(self.settings, slots)
         _, key_slots, calls = self._calls
-        if call := calls.get(self._key(key_slots, slots)):
-            self._run(call, slots)
-        else:
-            self._run_anew(slots)
+        if not slowdown and (call := calls.get(self._key(key_slots, slots))):
+            return self._run(call, slots)
+        return self._run_anew(slots, slowdown)
 
-    def _run_anew(self, slots: Slots) -> None:
+    def values(self, slots: Slots) -> dict[str, int]:
+        return {name: slots[info.var.index] for name, info in self.segment.symbols.items()}
+
+    def request(self, values: dict[str, int], slowdown: float = 0.0) -> Request:
+        threads, unguarded = self._key([], [])
+        return Request(values, threads, self.target.settings(self.settings, unguarded), slowdown)
+
+    def _run_anew(self, slots: Slots, slowdown: float = 0.0) -> None:
         """Ask the compiler, whatever it answered for these sizes before."""
-        values, threads, settings = self._request(self._values(slots))
+        values = self.values(slots)
         for follower in self.followers:
             if values.keys() >= set(follower.compiler.segment.sizing):
-                follower.compiler.prefetch(*follower._request(values))
-        executable, is_final = self.compiler.offer(values, threads, settings)
+                follower.compiler.prefetch(follower.request(values, slowdown))
+        executable, is_final = self.compiler.offer(self.request(values, slowdown))
         if executable and is_final:
             self._run(self._remember(executable, values, slots), slots)
             return
@@ -97,43 +114,22 @@ class SegmentRunner:
             else:
                 record.served_in_aten += 1
                 events.count("served_in_aten")
-                self._stand_in(slots)
-
-    def run_for_warm_up(self, slots: Slots) -> None:
-        probe = warming.probe.get()
-        if probe and not probe.compiles:
-            self.compiler.observe(self._values(slots))
-            self._take_outputs(self._replay(slots), slots)
-        else:
-            # The compiler is to see these sizes, even if they have been here before.
-            self._forget_calls()
-            self(slots)
-
-    def is_ready(self, values: dict[str, int]) -> bool:
-        """Whether a call with these sizes would find its executable, as far as they tell."""
-        is_known = values.keys() >= set(self.compiler.segment.sizing)
-        return not is_known or self.compiler.has_ready(*self._request(values))
+                self._replay_with_xlas_draws(slots)
 
     def _run(self, call: _Call, slots: Slots) -> None:
+        buffers, held = [None] * len(self.segment.inputs), []
         try:
-            buffers = call.weights(slots)
-            for position, index, to_xla in call.inputs:
+            for feed in call.feeds:
+                held.append(feed(slots, buffers))
+            for position, index, to_xla in call.transfers:
                 buffers[position] = to_xla(slots[index])
-        except transfer.NoMemory:
+        except transfer.Unreadable:
             self.run_in_aten(slots)
             return
         if call.symbol_slots:
             buffers.append(call.symbols_to_xla([slots[index] for index in call.symbol_slots]))
-        self.target.before_execution(self.segment.device)
         try:
-            results = launch(
-                self.segment.name,
-                self.target,
-                call.executable,
-                buffers,
-                call.outputs,
-                call.read_failure,
-            )
+            results = call.executable.run(buffers, call.outputs)
         except Unloaded:
             self._run_anew(slots)
             return
@@ -144,23 +140,8 @@ class SegmentRunner:
             for index, result in zip(self._output_slots, results, strict=True):
                 slots[index] = result
             return
-        # Eager's own error is the better one.
-        if self.segment.device == targets.HOST:
-            self._replay(slots)
-        else:
-            replay_on_host(self.segment, slots)
+        replay.raise_eagers_error(self.segment, slots)
         raise error
-
-    def sizing_for(self, slots: Slots) -> Sizing:
-        request = self._request(self._values(slots))
-        return self.compiler.executable_for(*request).record.variant.sizing
-
-    def _values(self, slots: Slots) -> dict[str, int]:
-        return {name: slots[info.var.index] for name, info in self.segment.symbols.items()}
-
-    def _request(self, values: dict[str, int]) -> tuple[dict[str, int], int, Settings]:
-        threads, unguarded = self._key([], [])
-        return values, threads, self.target.settings(self.settings, unguarded)
 
     def _remember(self, executable: Executable, values: dict[str, int], slots: Slots) -> _Call:
         call = self._call_of(executable, values)
@@ -173,12 +154,9 @@ class SegmentRunner:
         return call
 
     def _call_of(self, executable: Executable, values: dict[str, int]) -> _Call:
-        segment, sizing = self.segment, executable.record.variant.sizing
-        link, padded = Link(self.target, executable.device), padded_sizes(segment.symbols, sizing)
-        if (cached := self._cached_inputs.get(link.xla_device)) is None:
-            cached = address_cache.SegmentInputs(segment.inputs, self._weights, link)
-            self._cached_inputs[link.xla_device] = cached
-
+        assert executable.record
+        segment, device, variant = self.segment, executable.device, executable.record.variant
+        padded = padded_sizes(segment.symbols, variant.sizing)
         specs: dict[tuple[Any, ...], BufferSpec] = {}
 
         def spec_of(var: Var) -> BufferSpec:
@@ -188,47 +166,76 @@ class SegmentRunner:
                 specs[key] = BufferSpec.of(var.tensor, values, padded, key[1])
             return specs[key]
 
-        def to_xla(var: Var) -> ToXla:
+        splits = self.shardings.of_buffers(variant) if self.shardings else None
+        has_fixed_feeds = device in self._fixed_feeds
+        transfers, operands = [], []
+        for position, var in enumerate(segment.inputs):
             if not isinstance(var.type, TensorType):
-                return transfer.numbers_to_xla(NUMBER_TYPES[var.type], segment.device, link)
-            if var in cached.others:
-                return cached.others[var]
-            return transfer.to_xla(spec_of(var), link)
-
-        inputs = [(p, var) for p, var in enumerate(segment.inputs) if var not in cached.weights]
+                to_xla = transfer.numbers_to_xla(NUMBER_TYPES[var.type], device)
+                transfers.append((position, var.index, to_xla))
+                continue
+            is_fixed = bool(device.alignment) and in_place.is_fixed(var)
+            if is_fixed and has_fixed_feeds:
+                continue
+            spec = spec_of(var)
+            if self.shardings and splits:
+                spec = self.shardings.split(var, spec, splits[position])
+            to_xla = transfer.to_xla(spec, device)
+            if is_fixed or device.is_remote:
+                operands.append(Operand(position, var, spec, to_xla))
+            else:
+                transfers.append((position, var.index, to_xla))
+        outputs = [transfer.from_xla(spec_of(var), device) for var in segment.outputs]
+        if self.shardings:
+            outputs = list(map(self.shardings.noting, segment.outputs, outputs))
+        names = operand_symbols(segment.symbols, variant.sizing)
         return _Call(
             executable,
-            cached.weight_buffers,
-            [(position, var.index, to_xla(var)) for position, var in inputs],
-            [transfer.from_xla(spec_of(v), self.target.to_tensor) for v in segment.outputs],
-            [segment.symbols[s].var.index for s in operand_symbols(segment.symbols, sizing)],
-            transfer.numbers_to_xla(torch.int64, segment.device, link),
+            self._feeds(device, operands),
+            transfers,
+            [segment.symbols[name].var.index for name in names],
+            transfer.numbers_to_xla(torch.int64, device),
+            outputs,
         )
 
-    @functools.cached_property
-    def _aten_steps(self) -> list[aten.Step]:
-        return [aten.step_for(node, self.segment.symbols) for node in self.segment.nodes]
+    def _feeds(self, device: Device, operands: Sequence[Operand]) -> list[Feed]:
+        """Those for operands of fixed size serve every executable of the segment."""
+        if device.is_remote:
+            facts = self._resident, device, operands, self._weights, self._is_training
+            return [functools.partial(resident.feed, *facts)]
+        if device not in self._fixed_feeds:
+            weights = [operand for operand in operands if operand.var in self._weights]
+            groups = [weights, *([o] for o in operands if o.var not in self._weights)]
+            self._fixed_feeds[device] = [
+                in_place.InPlace(group, device, group is weights, self._is_training)
+                for group in groups
+                if group
+            ]
+        return self._fixed_feeds[device]
 
     @functools.cached_property
-    def _stand_in(self) -> StandIn:
-        def on_xla(part: Segment) -> SegmentRunner:
-            return type(self)(self.compiler.for_part(part), self._traced_settings)
+    def replay(self) -> aten.Step:
+        """The segment's ops in ATen."""
+        return replay.in_aten(self.segment)
 
-        return StandIn(self.segment, on_xla)
+    @functools.cached_property
+    def _replay_with_xlas_draws(self) -> aten.Step:
+        """While XLA compiles, so that random numbers do not depend on when that ends.
 
-    def _take_outputs(self, replayed: Slots, slots: Slots) -> None:
-        for index in self._output_slots:
-            slots[index] = replayed[index]
+        A draw that ATen cannot repeat bit for bit runs on XLA. That one op is quick to compile.
+        """
 
-    def _replay(self, slots: Slots) -> Slots:
-        slots = list(slots)
-        for step in self._aten_steps:
-            step(slots)
-        return slots
+        def step_for(node: Node) -> aten.Step:
+            if node.seed is None or seeded.draws_as_xla(node):
+                return aten.step_for(node, self.segment.symbols)
+            part = self.compiler.for_part(replay.alone(self.segment, node))
+            return SegmentRunner(part, self._traced_settings)
+
+        return replay.in_aten(self.segment, step_for)
 
     def run_in_aten(self, slots: Slots) -> None:
         """In XLA's place, and counted as such."""
-        self._take_outputs(self._replay(slots), slots)
+        self.replay(slots)
         for node in self.segment.nodes:
             if node.place is Place.XLA:
                 events.count_op("fallback_ops", node.op.name)

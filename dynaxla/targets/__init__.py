@@ -1,4 +1,4 @@
-"""All that differs by device. No module outside this package asks which device it is on."""
+"""How code is made for each platform. Only this package and devices/ ask which one it is."""
 
 import functools
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from dynaxla.options import Options
 from dynaxla.targets.base import Target
 from dynaxla.targets.cpu.target import CPU
 from dynaxla.targets.cuda.target import CUDA
-from dynaxla.targets.pjrt.platforms import Plugin
+from dynaxla.targets.pjrt.plugin import Plugin
 from dynaxla.targets.pjrt.target import Remote
 from dynaxla.targets.portable import Portable
 

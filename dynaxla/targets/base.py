@@ -7,9 +7,8 @@ from typing import Any, ClassVar
 import torch
 
 from dynaxla import hlo
-from dynaxla.compat import serialized, xla
 from dynaxla.compat.pjrt import Axes
-from dynaxla.compat.tensors import fills_uninitialized, from_dlpack, to_dlpack
+from dynaxla.compat.tensors import fills_uninitialized
 from dynaxla.errors import Unsupported, require
 from dynaxla.ir.plan import Node, Plan, Segment, Sizing, SymbolInfo, TensorType
 from dynaxla.ir.sizes import Shape
@@ -46,10 +45,7 @@ class Memory:
 
 
 class Target:
-    """One kind of device: how code for it is lowered, compiled and given its operands.
-
-    A `device` argument is torch's name for where the tensors live, such as ``cuda:1``.
-    """
+    """How code for one platform is lowered and compiled. A `Device` runs it."""
 
     name: str
     """As a Plan has it."""
@@ -63,8 +59,8 @@ class Target:
     )
     foreign_flags: ClassVar[dict[str, Any]] = {}
     """For a module with code from elsewhere, which does not avoid XLA's traps as our rules do."""
-    alignment: ClassVar[int] = 0
-    """If not zero, XLA reads host memory in place where it starts at a multiple of this."""
+    takes_flat_buffers: ClassVar[bool] = False
+    """Whether its results become tensors without a copy, which passes/growing.py builds on."""
     needs_shape_corrections: ClassVar[bool] = False
     """Whether ATen's kernels here differ from tracing as frontend/shape_corrections.py lists."""
 
@@ -113,37 +109,6 @@ class Target:
         """Compile for a typical device of this kind. Raises `Unsupported` if that cannot be."""
         raise Unsupported("XLA gives them without the hardware only for CUDA")
 
-    def xla_device(self, device: str, threads: int) -> xla.Device:
-        raise NotImplementedError
-
-    def devices(self) -> list[str]:
-        """Those that torch sees."""
-        raise NotImplementedError
-
-    def key_parts(self, xla_device: xla.Device) -> dict[str, str]:
-        """What an executable depends on besides its program and flags."""
-        client = xla_device.client
-        kind = dict.fromkeys([client.platform, xla_device.device_kind, client.platform_version])
-        return {"jaxlib": serialized.JAXLIB_VERSION, "device": " ".join(" ".join(kind).split())}
-
-    def to_buffer(self, tensor: torch.Tensor, xla_device: xla.Device) -> xla.Buffer:
-        """`tensor` is dense."""
-        return xla.buffer_from_dlpack(to_dlpack(tensor), xla_device, None)
-
-    @staticmethod
-    def to_tensor(buffer: xla.Buffer) -> torch.Tensor:
-        return from_dlpack(xla.buffer_to_dlpack(buffer))
-
-    def before_execution(self, device: str) -> None:
-        """Called once the operands are ready."""
-
-    def free_cores(self, seconds: float) -> None:
-        """Called before a run, with the time that the same executable took last."""
-
-    def make_room(self) -> bool:
-        """Free the device's memory that is only cached or pooled. Return whether there was any."""
-        return False
-
     def is_faster_in_aten(self, node: Node, plan: Plan) -> bool:
         """By far, although it has a rule, at the sizes that were traced."""
         return False
@@ -151,15 +116,3 @@ class Target:
     def kernel_order(self, shape: Shape) -> tuple[int, ...]:
         """The physical order in which a frozen ``[out, in, *window]`` kernel is best kept."""
         return (0, *range(2, len(shape)), 1)
-
-    def pooled_buffers(
-        self, loaded: xla.LoadedExecutable, results: Sequence[xla.Buffer]
-    ) -> list[int]:
-        """The sizes to pass to `reserve_memory` before each further run."""
-        return []
-
-    def reserve_memory(self, buffers: Sequence[int]) -> None:
-        pass
-
-    def rng_state(self, device: str) -> torch.Tensor:
-        return torch.get_device_module(device).get_rng_state(device)

@@ -14,13 +14,14 @@ from rich.console import Console
 
 from dynaxla import events
 from dynaxla.compat import dynamo
-from dynaxla.compiler import background, records, warming
+from dynaxla.compiler import background, records
 from dynaxla.diagnostics import text
 from dynaxla.errors import DynaxlaWarning
 from dynaxla.options import executable_limit
 from dynaxla.warmup import WarmUp, grid
 from dynaxla.warmup.forecast import Forecast
 from dynaxla.warmup.grid import Point
+from dynaxla.warmup.probe import Probe, Visit
 
 # Every bucket is paid for up front, and their numbers on each axis multiply.
 _SLOWDOWN_ON_ONE_AXIS = 1.5
@@ -73,20 +74,14 @@ class _Campaign:
             self.bar.advance(self.task)
         self.bar.update(self.task, sizes="")
 
-    def _probing(self, compiles: bool, action: Callable[[], Any]) -> tuple[Any, warming.Probe]:
-        token = warming.probe.set(probe := warming.Probe(compiles, self.slowdown))
-        try:
-            return action(), probe
-        finally:
-            warming.probe.reset(token)
-
-    def _call(self, point: Point, compiles: bool = True) -> list[warming.Visit]:
+    def _call(self, point: Point, compiles: bool = True) -> list[Visit]:
         sizes = dict(zip(self.names, point, strict=True))
         described = ", ".join(f"{name}={size}" for name, size in sizes.items())
         self.bar.update(self.task, sizes=described)
         self.calls += 1
         try:
-            _, probe = self._probing(compiles, lambda: self.call(**sizes))
+            with (probe := Probe(compiles, self.slowdown)).active():
+                self.call(**sizes)
         except Exception as error:
             error.add_note(f"dynaxla.warmup made this call with {described or 'no sizes'}.")
             raise
@@ -107,7 +102,7 @@ class _Campaign:
             return agrees and expected in (None, family)
 
         for point in self._shown("compiling", grid.to_predict(self.spans)):
-            family, _ = self._probing(True, lambda p=point: forecast.family_ready_for(p))  # type: ignore[misc]
+            family = forecast.family_ready_for(point)
             if family is not None:
                 families.setdefault(family, []).append(point)
             elif not is_regular(point):

@@ -9,8 +9,8 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from fractions import Fraction
 
-from dynaxla.compiler.warming import Visit
 from dynaxla.warmup.grid import Point
+from dynaxla.warmup.probe import Visit
 
 Values = tuple[int, ...]
 Row = list[Fraction | int]

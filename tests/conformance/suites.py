@@ -146,7 +146,7 @@ def _dynamic(info, device, cap):
     sized = [call for call in calls if any(t.numel() > 1 for t in call.tensors())]
     calls = spread(sized or calls, cap)
     smaller = [call.smaller() if in_eager(call.smaller()) else call for call in calls]
-    with mock.patch("dynaxla.runtime.transfer.allocate_padded", poisoned):
+    with mock.patch("dynaxla.devices.transfer.allocate_padded", poisoned):
         return judge([calls, smaller], {"buckets": _BUCKETS}, dynamic=True)
 
 

@@ -10,9 +10,10 @@ import dynaxla
 from dynaxla import targets
 from dynaxla.compat import cuda_plugin, xla
 from dynaxla.compat.tensors import to_dlpack
-from dynaxla.runtime.host_replay import replay_on_host
+from dynaxla.devices import cuda, streams
+from dynaxla.devices.cpu import CPUDevice
+from dynaxla.runtime.replay import raise_eagers_error
 from dynaxla.settings import Settings
-from dynaxla.targets.cuda import client, streams
 from tests.devices.plans import plan_on
 from tests.helpers import on_xla
 
@@ -21,25 +22,27 @@ CUDA = targets.named("cuda")
 
 def test_one_client_serves_each_gpu_by_its_hardware_id(monkeypatch):
     devices = [SimpleNamespace(local_hardware_id=index) for index in (1, 3)]
-    monkeypatch.setattr(client, "_client", lambda: SimpleNamespace(local_devices=lambda: devices))
-    assert [CUDA.xla_device(name, 1) for name in ("cuda:3", "cuda:1")] == devices[::-1]
+    monkeypatch.setattr(cuda, "client", lambda: SimpleNamespace(local_devices=lambda: devices))
+    assert [cuda.CUDADevice(name).handle for name in ("cuda:3", "cuda:1")] == devices[::-1]
     with pytest.raises(dynaxla.DynaxlaError, match=r"\[1, 3\], but not cuda:0"):
-        CUDA.xla_device("cuda:0", 1)
+        cuda.CUDADevice("cuda:0")
 
 
 def test_the_pool_grows_on_demand_unless_xlas_variables_say_otherwise(monkeypatch):
-    assert client.options()["preallocate"] is False
+    assert cuda.options()["preallocate"] is False
     monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.4")
     monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async")
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "true")
     asked = {"memory_fraction": 0.4, "allocator": "cuda_async", "preallocate": True}
-    assert asked.items() <= client.options().items()
+    assert asked.items() <= cuda.options().items()
 
 
 def test_the_key_has_the_libraries_versions(monkeypatch):
     platform = SimpleNamespace(platform="gpu", platform_version="cuda 13000")
     monkeypatch.setattr(cuda_plugin, "library_versions", lambda: {"cuDNN": "91200"})
-    parts = CUDA.key_parts(SimpleNamespace(client=platform, device_kind="NVIDIA H100"))
+    gpu = SimpleNamespace(client=platform, device_kind="NVIDIA H100", local_hardware_id=0)
+    monkeypatch.setattr(cuda, "client", lambda: SimpleNamespace(local_devices=lambda: [gpu]))
+    parts = cuda.CUDADevice("cuda:0").key_parts()
     assert parts["cuDNN"] == "91200" and "H100" in parts["device"]
 
 
@@ -75,7 +78,7 @@ def test_a_bad_index_is_replayed_without_the_gpu():
     arange = dataclasses.replace(arange, kwargs={"device": torch.device("cuda:0")})
     segment = dataclasses.replace(segment, nodes=[arange, index])
     with pytest.raises(IndexError, match="index 3 is out of bounds"):
-        replay_on_host(segment, [torch.ones(3), None, None])
+        raise_eagers_error(segment, [torch.ones(3), None, None])
 
 
 def test_out_of_memory_is_retried_while_torch_can_free_some(monkeypatch):
@@ -88,7 +91,7 @@ def test_out_of_memory_is_retried_while_torch_can_free_some(monkeypatch):
 
     freed = iter([True, False])
     monkeypatch.setattr(xla, "execute", failing)
-    monkeypatch.setattr(targets.named("cpu"), "make_room", lambda: next(freed))
+    monkeypatch.setattr(CPUDevice, "make_room", lambda _: next(freed))
     assert fast(torch.zeros(2)).eq(0).all() and dynaxla.stats().executions == 1
     failures.append(1)
     with pytest.raises(torch.OutOfMemoryError):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import dynaxla
-from dynaxla.runtime import resident
+from dynaxla.runtime.weights import derived
 from tests.devices.models import gradients
 from tests.helpers import assert_same, check, on_xla
 
@@ -82,9 +82,9 @@ def test_a_training_step_uploads_each_weight_once():
     assert uploaded < 2 * size_of(model[2])
     assert_same(model.state_dict(), reference.state_dict())
     copies = [
-        p.copy for w in model.parameters() for p in resident._places[w.untyped_storage()].values()
+        e.kept for w in model.parameters() for e in derived._entries[w.untyped_storage()].values()
     ]
-    assert [found.watch.is_free for found in copies] == [True] * 4
+    assert [watch.is_free for [watch], _ in copies] == [True] * 4
 
 
 def test_buffers_that_a_graph_writes():
@@ -100,10 +100,10 @@ def test_a_copy_goes_with_its_weight():
     model = nn.Linear(3, 3)
     on_xla(model, device="cpu")(torch.ones(3))
     gc.collect()
-    before = len(resident._places)
+    before = len(derived._entries)
     model.weight.data = torch.ones(3, 3)
     gc.collect()
-    assert len(resident._places) == before - 1
+    assert len(derived._entries) == before - 1
 
 
 def test_every_dtype_and_layout_travels_whole():

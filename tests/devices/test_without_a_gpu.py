@@ -8,12 +8,11 @@ import torch
 import torch.nn.functional as F
 
 import dynaxla
-from dynaxla import targets
+from dynaxla import devices, targets
 from dynaxla.compat import stablehlo, xla
+from dynaxla.devices import cuda
 from dynaxla.ir.plan import Sizing
-from dynaxla.runtime import transfer
 from dynaxla.settings import Settings
-from dynaxla.targets.cuda import client
 from tests.devices.plans import plan_on
 
 
@@ -38,11 +37,10 @@ def bundle_text(fn, *shapes, dtype=torch.float32):
 
 
 def test_a_cuda_graph_is_one_segment_whose_program_is_right():
-    cpu, inputs = targets.named("cpu"), [torch.randn(shape) for shape in SHAPES]
-    device = cpu.xla_device("cpu", 1)
-    executable = xla.compile_module(device, cuda_text(layer, *SHAPES), {})
-    [result] = executable.execute([cpu.to_buffer(x, device) for x in inputs])
-    torch.testing.assert_close(transfer.to_tensor(result), layer(*inputs))
+    cpu, inputs = devices.native("cpu", 1), [torch.randn(shape) for shape in SHAPES]
+    executable = xla.compile_module(cpu.handle, cuda_text(layer, *SHAPES), {})
+    [result] = executable.execute([cpu.put(x) for x in inputs])
+    torch.testing.assert_close(cpu.get(result), layer(*inputs))
 
 
 @pytest.mark.parametrize("text_of", [cuda_text, bundle_text])
@@ -92,10 +90,10 @@ def test_other_devices_are_refused_by_name(device):
 def test_a_missing_plugin_says_what_to_install(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     with pytest.raises(dynaxla.DynaxlaError, match=r"pip install 'jax\[cuda1\d\]'"):
-        client._client.__wrapped__()
+        cuda.client.__wrapped__()
 
 
 def test_rocm_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(dynaxla.DynaxlaError, match="ROCm"):
-        client._client.__wrapped__()
+        cuda.client.__wrapped__()

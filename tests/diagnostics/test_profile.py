@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import dynaxla
-from dynaxla import events
 from dynaxla.compat.xla_profiler import Span, _spans
 from dynaxla.diagnostics.attribution import COPY, Attribution
+from dynaxla.runtime import hooks
 from tests.helpers import on_xla
 
 
@@ -35,7 +35,7 @@ def test_it_points_at_the_slow_line_forward_and_backward(tmp_path):
     step()
     found = dynaxla.profile(step)
     assert (len(calls), dynaxla.stats().disk_hits, found.compiled) == (3, 2, False)
-    assert found.result is calls[-1] and events.profiler is None
+    assert found.result is calls[-1] and not hooks.active
     assert {line.backward for line in found.lines[:2]} == {False, True}
     assert all("slow = torch.mm" in line.source and line.eager_seconds for line in found.lines[:2])
     assert (found.ops[0].op, found.ops[0].in_aten) == ("aten.mm.default", False)
@@ -86,7 +86,7 @@ def test_padding_aten_and_a_function_that_is_not_compiled_yet():
     assert "profiled.twice.default (in ATen)" in str(found)
     with pytest.raises(ZeroDivisionError):
         dynaxla.profile(lambda: fast(x).sum().item() // 0)
-    assert events.profiler is None
+    assert not hooks.active
 
 
 MODULE = """

@@ -6,11 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dynaxla import hlo, targets
+from dynaxla import devices, hlo, targets
 from dynaxla.compat import xla
 from dynaxla.hlo import axes
 from dynaxla.ir import sizes
-from dynaxla.runtime import transfer
 from dynaxla.settings import Settings
 
 target = targets.named("cpu")
@@ -19,7 +18,7 @@ ROWS, COLUMNS = sizes.symbol("rows", 0, 4), sizes.symbol("columns", 0, 5)
 
 def run(function, x, shape=None):
     """Apply `function` to `x`, which is padded with NaN up to the capacities of `shape`."""
-    device = target.xla_device("cpu", torch.get_num_threads())
+    device = devices.native("cpu", torch.get_num_threads())
     shape = shape or x.shape
     true = {repr(d): n for d, n in zip(shape, x.shape, strict=True) if isinstance(d, sizes.Size)}
     with hlo.Builder(target.name).active() as builder:
@@ -32,8 +31,8 @@ def run(function, x, shape=None):
         text = hlo.Module("test", builder.main).text
     widths = [(0, capacity - n) for capacity, n in zip(argument.extent, x.shape, strict=True)]
     padded = torch.tensor(np.pad(x, widths, constant_values=np.nan), dtype=torch.float32)
-    executable = xla.compile_module(device, text, target.flags(Settings()))
-    got = transfer.to_tensor(executable.execute([target.to_buffer(padded, device)])[0]).numpy()
+    executable = xla.compile_module(device.handle, text, target.flags(Settings()))
+    got = device.get(executable.execute([device.put(padded)])[0]).numpy()
     return got[tuple(slice(sizes.substitute(dim, true)) for dim in result.shape)]
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import dynaxla
 from dynaxla.compat import xla
-from dynaxla.runtime import transfer
+from dynaxla.devices import transfer
 from tests.helpers import assert_same, check, on_xla, value_and_grads
 from tests.shapes.conftest import _poisoned
 

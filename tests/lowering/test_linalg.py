@@ -5,7 +5,7 @@ import torch
 from torch import linalg
 
 import dynaxla
-from dynaxla.runtime import transfer
+from dynaxla.devices import transfer
 from tests.helpers import assert_same, check, fails_on_oldest_torch, on_xla
 
 

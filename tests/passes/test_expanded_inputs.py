@@ -3,19 +3,19 @@
 import pytest
 import torch
 
-from dynaxla.targets import Target
+from dynaxla.devices import Device
 from tests.helpers import assert_same, on_xla
 
 
 @pytest.fixture
 def transferred(monkeypatch):
-    counts, to_buffer = [], Target.to_buffer
+    counts, put = [], Device.put
 
-    def count(self, tensor, device):
+    def count(self, tensor, *sharding):
         counts.append(tensor.numel())
-        return to_buffer(self, tensor, device)
+        return put(self, tensor, *sharding)
 
-    monkeypatch.setattr(Target, "to_buffer", count)
+    monkeypatch.setattr(Device, "put", count)
     return counts
 
 

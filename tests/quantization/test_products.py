@@ -70,7 +70,7 @@ def small_integers(*shape):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_grouped_products_and_their_gradients(monkeypatch, dynamic):
-    monkeypatch.setattr("dynaxla.runtime.transfer.allocate_padded", poisoned)
+    monkeypatch.setattr("dynaxla.devices.transfer.allocate_padded", poisoned)
 
     def products(x, experts, ends):
         routed = torch._grouped_mm(x, experts.mT, ends)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import dynaxla
-from dynaxla.runtime import frozen
+from dynaxla.runtime.weights import derived
 from tests.helpers import on_xla
 
 
@@ -47,6 +47,7 @@ CHANGES = [
     lambda m: m.load_state_dict({name: value * 0.5 for name, value in m.state_dict().items()}),
     lambda m: setattr(m.value.bias, "data", torch.ones(6)),
     lambda m: m.stem[0].weight.detach().numpy().fill(0.1),
+    lambda m: setattr(m.stem[0].weight, "data", m.stem[0].weight.data.mT),
     fused_step,
 ]
 
@@ -54,8 +55,10 @@ CHANGES = [
 @torch.no_grad()
 def test_folded_once_and_again_after_each_kind_of_change(monkeypatch):
     model, x, folds = trained(), torch.randn(2, 16, 6, 6), []
-    compute = frozen.FrozenValues._compute
-    monkeypatch.setattr(frozen.FrozenValues, "_compute", lambda *a: folds.append(1) or compute(*a))
+    get = derived.DerivedValues.get
+    monkeypatch.setattr(
+        derived.DerivedValues, "get", lambda *a: get(*a[:-1], lambda: folds.append(1) or a[-1]())
+    )
     reference, fast = copy.deepcopy(model), on_xla(model, freeze=True)
     for change in (lambda m: None, *CHANGES):
         change(model)

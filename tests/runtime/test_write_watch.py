@@ -1,8 +1,10 @@
 """The detector of changed weights."""
 
 import copy
+import ctypes
 import gc
 import pickle
+import threading
 import weakref
 
 import numpy as np
@@ -12,7 +14,24 @@ import torch
 from torch import nn
 
 from dynaxla.compat import tensors
-from dynaxla.runtime.write_watch import watch
+from dynaxla.runtime.weights import watch as watching
+from dynaxla.runtime.weights.sharing import Sharing
+
+
+class Watch(watching.Watch):
+    """As in a call that was given this tensor alone."""
+
+    def unchanged(self, tensor):
+        return super().unchanged(tensor, Sharing([tensor], is_training=False))
+
+
+@pytest.fixture(autouse=True)
+def no_other_threads(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)
+
+
+def watch(weights, exact=False):
+    return [Watch(weight, Sharing(weights, is_training=False), exact) for weight in weights]
 
 
 def step(**options):
@@ -37,7 +56,6 @@ WRITES = {
     ".data.add_": lambda w: w.data.add_(1),
     ".data[0] = 0": lambda w: w.data.__setitem__(0, 0),
     ".data = new": lambda w: setattr(w, "data", torch.randn(8, 8)),
-    ".data = transposed": lambda w: setattr(w, "data", w.data.T),
     "numpy": lambda w: np.copyto(w.detach().numpy(), 0),
     "storage": lambda w: w.untyped_storage().fill_(0),
     "swap": lambda w: torch.utils.swap_tensors(w, nn.Parameter(torch.randn(8, 8))),
@@ -61,8 +79,9 @@ def test_each_watcher_sees_each_kind_of_write(write, exact):
 
 def test_reading_is_no_write():
     model = nn.Linear(8, 8)
-    state, address = model.state_dict(), model.weight.data_ptr()
+    address = model.weight.data_ptr()
     [watched] = watch([model.weight])
+    state = model.state_dict()
     model(torch.ones(2, 8)).sum().backward()
     copy.deepcopy(state["weight"].clone())
     assert tensors.address_of(model.weight) == tensors._address_in_storage(model.weight) == address
@@ -117,3 +136,25 @@ def test_a_watch_keeps_nothing_alive():
     del weight
     gc.collect()
     assert storage() is None and not watched.unchanged(torch.ones(8))
+
+
+def test_a_shared_tensor_is_guarded_once_it_is_private_again():
+    weight = torch.ones(8)
+    array = weight.numpy()
+    [watched] = watch([weight])
+    assert watched.unchanged(weight) and not watched.is_free
+    del array
+    assert watched.unchanged(weight) and watched.is_free
+
+
+def test_a_write_that_no_counter_shows_may_be_under_way_in_another_thread(monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    with torch.inference_mode():
+        weights = [torch.ones(8), torch.ones(8)]
+    under_way = (ctypes.c_float * 8).from_address(weights[0].data_ptr())
+    written, quiet = watch(weights)
+    under_way[7] = 2
+    assert not written.unchanged(weights[0])
+    later = watching.time.monotonic() + watching._LONGEST_WRITE
+    monkeypatch.setattr(watching.time, "monotonic", lambda: later)
+    assert quiet.unchanged(weights[1]) and quiet.is_free

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.helpers import IS_OLDEST_TORCH, assert_same, on_xla
+from tests.helpers import assert_same, on_xla
 
 
 def build():
@@ -76,22 +76,6 @@ def test_deleted_model_is_freed_without_a_reset():
     del model
     gc.collect()
     assert storage() is None
-
-
-def test_weights_mapped_from_a_file_are_realigned_with_their_ties(tmp_path):
-    path = tmp_path / "weights"
-    np.arange(17, dtype=np.float32).tofile(path)
-    mapped = torch.UntypedStorage.from_file(str(path), False, 68)[4:]
-    flat = torch.empty(0).set_(mapped)
-    model = nn.Linear(4, 4, bias=False)
-    model.weight = nn.Parameter(flat.view(4, 4))
-    assert model.weight.data_ptr() % 64
-    fast = on_xla(model)
-    assert fast(torch.ones(4)).tolist() == [10, 26, 42, 58]
-    # torch 2.11 cannot move a view along, so there the weight has to stay.
-    assert (model.weight.data_ptr() % 64 == 0) != IS_OLDEST_TORCH
-    flat[0] = 101
-    assert fast(torch.ones(4))[0] == 110
 
 
 @pytest.mark.parametrize("first_call", [torch.enable_grad, torch.no_grad, torch.inference_mode])

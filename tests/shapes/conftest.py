@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from dynaxla.runtime import transfer
+from dynaxla.devices import transfer
 
 
 def _poisoned(shape, *, dtype, device):

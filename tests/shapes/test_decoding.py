@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dynaxla.runtime import transfer
+from dynaxla.devices import transfer
 from tests.helpers import assert_same, on_xla, temporary_bytes
 
 
@@ -56,3 +56,13 @@ def test_a_static_cache_is_not_copied():
     assert temporary_bytes() < ours[0].nbytes
     with pytest.raises(IndexError):
         fast(query, row, *ours, torch.tensor([1024]))
+
+
+def test_the_storage_of_a_grown_cache_holds_nothing_but_its_values():
+    """`torch.save` writes all of it. Here, memory that was never written holds NaN."""
+    fast = on_xla(lambda cache, new: torch.cat([cache, new], 1))
+    for batch, length in [(3, 5), (4, 6), (11, 13), (3, 5)]:
+        grown = fast(torch.ones(batch, length, 4), torch.ones(batch, 1, 4))
+        stored = torch.empty(0).set_(grown.untyped_storage())
+        assert stored.sum() == stored.count_nonzero() == grown.numel()
+    assert len(stored) > grown.numel()

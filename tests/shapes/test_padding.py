@@ -99,7 +99,7 @@ def test_bucketed_execution_equals_exact_execution(names, shapes):
 
 
 def test_size_that_never_changes_is_not_padded(monkeypatch):
-    monkeypatch.setattr("dynaxla.runtime.transfer.allocate_padded", None)
+    monkeypatch.setattr("dynaxla.devices.transfer.allocate_padded", None)
     fast = on_xla(lambda x: x.softmax(0), dynamic=True)
     for _ in range(3):
         x = torch.randn(5, 7)

@@ -1,17 +1,11 @@
 """The CPU target."""
 
-import functools
 import math
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-import torch
-
 from dynaxla import hlo
-from dynaxla.compat import xla
 from dynaxla.compat.tensors import float32_precision
-from dynaxla.devices import forks, openmp, pool
 from dynaxla.hlo.graph import Block
 from dynaxla.ir.plan import Node, Plan
 from dynaxla.ir.sizes import Shape
@@ -22,7 +16,6 @@ from dynaxla.targets.cpu import (
     delegation,
     folding,
     fusion,
-    host,
     narrow,
     rules,
     scheduling,
@@ -51,13 +44,6 @@ _FLAGS: dict[str, Any] = {
     # Generates the code of an executable on two threads.
     "xla_cpu_parallel_codegen_split_count": 2,
 }
-_client_lock = threading.Lock()
-
-
-@functools.cache
-def _device(threads: int) -> xla.Device:
-    """A client's thread count is fixed for life."""
-    return xla.make_cpu_client(threads).local_devices()[0]
 
 
 class CPU(Target):
@@ -79,8 +65,7 @@ class CPU(Target):
         "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
         _LIBRARY_FUSION: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     }
-    alignment = 64
-    free_cores = staticmethod(openmp.pause_for)
+    takes_flat_buffers = True
 
     def flags(self, settings: Settings) -> dict[str, Any]:
         return super().flags(settings) | _FLAGS
@@ -98,40 +83,9 @@ class CPU(Target):
     def precisions(self) -> tuple[str, str]:
         return float32_precision("mkldnn", "matmul"), float32_precision("mkldnn", "conv")
 
-    def xla_device(self, device: str, threads: int) -> xla.Device:
-        forks.note_xla_started()
-        # A buffer of one client cannot be given to another's executable, so there is only one.
-        with _client_lock:
-            return _device(threads)
-
-    def devices(self) -> list[str]:
-        return ["cpu"]
-
-    def key_parts(self, xla_device: xla.Device) -> dict[str, str]:
-        return super().key_parts(xla_device) | {"cpu": host.identity()}
-
     def is_faster_in_aten(self, node: Node, plan: Plan) -> bool:
         return delegation.is_faster_in_aten(node, plan)
 
     def kernel_order(self, shape: Shape) -> tuple[int, ...]:
         is_matrix = math.prod(map(int, shape[2:])) == 1
         return tuple(range(len(shape))) if is_matrix else (*range(2, len(shape)), 1, 0)
-
-    def pooled_buffers(
-        self, loaded: xla.LoadedExecutable, results: Sequence[xla.Buffer]
-    ) -> list[int]:
-        pool.note_new_executable()
-        sizes = [
-            *(r.nbytes for r in results),
-            loaded.get_compiled_memory_stats().temp_size_in_bytes,
-        ]
-        return [size for size in sizes if size >= pool.SMALLEST_BUFFER]
-
-    def reserve_memory(self, buffers: Sequence[int]) -> None:
-        pool.reserve(buffers)
-
-    def make_room(self) -> bool:
-        return pool.release()
-
-    def rng_state(self, device: str) -> torch.Tensor:
-        return torch.get_rng_state()

@@ -6,19 +6,17 @@ from typing import Any
 
 import torch
 
-from dynaxla.compat import cuda_plugin, xla
+from dynaxla.compat import cuda_plugin
 from dynaxla.compat.pjrt import Axes
-from dynaxla.compat.tensors import address_of, float32_precision
+from dynaxla.compat.tensors import float32_precision
 from dynaxla.errors import require
 from dynaxla.lowering.all_rules import import_modules
 from dynaxla.settings import Settings
 from dynaxla.targets.base import CostModel, Memory, Target, Unguarded
-from dynaxla.targets.cuda import client, convolutions, h100, rules
-from dynaxla.targets.cuda.streams import Streams
+from dynaxla.targets.cuda import convolutions, h100, rules
 
 import_modules(rules)
 
-_ALIGNMENT = 256
 _AMPERE = (8, 0)
 _FLAGS: dict[str, Any] = {
     # This pass would remove our numeric fence.
@@ -43,9 +41,6 @@ class CUDA(Target):
     cost_model = CostModel(flops=30e12, weight_bytes=1.5e12, activation_bytes=1.5e12)
     hlo_passes = (*Target.hlo_passes, convolutions.keep_narrow)
 
-    def __init__(self) -> None:
-        self._streams = Streams()
-
     def flags(self, settings: Settings) -> dict[str, Any]:
         return super().flags(settings) | _FLAGS | (_DETERMINISTIC if settings.deterministic else {})
 
@@ -63,32 +58,3 @@ class CUDA(Target):
         found = h100.compile_module(text, self.flags(settings), mesh).get_compiled_memory_stats()
         sizes = found.argument_size_in_bytes, found.output_size_in_bytes, found.temp_size_in_bytes
         return Memory(h100.NAME, h100.MEMORY_BYTES, *sizes)
-
-    def xla_device(self, device: str, threads: int) -> xla.Device:
-        return client.device(torch.device(device).index)
-
-    def devices(self) -> list[str]:
-        return [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-
-    def key_parts(self, xla_device: xla.Device) -> dict[str, str]:
-        return super().key_parts(xla_device) | cuda_plugin.library_versions()
-
-    def to_buffer(self, tensor: torch.Tensor, xla_device: xla.Device) -> xla.Buffer:
-        """XLA's GPU client copies nothing by itself."""
-        if tensor.is_cpu:
-            tensor = tensor.to(torch.device("cuda", xla_device.local_hardware_id))
-        elif address_of(tensor) % _ALIGNMENT:
-            tensor = tensor.clone()
-        return self._streams.to_xla(tensor, xla_device)
-
-    def to_tensor(self, buffer: xla.Buffer) -> torch.Tensor:  # type: ignore[override]
-        return self._streams.to_torch(buffer)
-
-    def before_execution(self, device: str) -> None:
-        self._streams.release()
-
-    def make_room(self) -> bool:
-        self._streams.release(keep_at_most=0)
-        reserved = sum(map(torch.cuda.memory_reserved, self.devices()))
-        torch.cuda.empty_cache()
-        return sum(map(torch.cuda.memory_reserved, self.devices())) < reserved

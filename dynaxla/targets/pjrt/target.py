@@ -1,17 +1,15 @@
-"""Execute on devices with memory of their own, while the tensors stay on the CPU."""
+"""Code for devices with memory of their own, alone or as a mesh."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from dynaxla import hlo
-from dynaxla.compat import pjrt, xla
+from dynaxla.compat import pjrt
 from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo
 from dynaxla.settings import Settings
 from dynaxla.targets.base import Memory, Target, Unguarded
-from dynaxla.targets.pjrt import halos, host_arrays, platforms, sharding, unflatten
+from dynaxla.targets.pjrt import halos, sharding, unflatten
 
 _MESH_PASSES = (
     sharding.leave_flags_apart,
@@ -22,7 +20,7 @@ _MESH_PASSES = (
 
 
 class Remote(Target):
-    """`compiler` says how code is made for the platform; this adds the copies and the mesh."""
+    """`compiler` says how code is made for the platform; this adds the mesh."""
 
     def __init__(self, name: str, device: str, mesh: pjrt.Axes, compiler: Target) -> None:
         self.name = name
@@ -33,7 +31,7 @@ class Remote(Target):
         self.cost_model = compiler.cost_model
         self.hlo_passes = (*(_MESH_PASSES if mesh else ()), *compiler.hlo_passes)
         self.foreign_flags = compiler.foreign_flags  # type: ignore[misc]
-        self._first = int(index or 0)
+        self.first = int(index or 0)
 
     def flags(self, settings: Settings) -> dict[str, Any]:
         return self.compiler.flags(settings)
@@ -68,17 +66,3 @@ class Remote(Target):
         self, text: str, settings: Settings, mesh: pjrt.Axes = ()
     ) -> Memory:
         return self.compiler.memory_without_hardware(text, settings, self.mesh)
-
-    def xla_device(self, device: str, threads: int) -> pjrt.Mesh:
-        count = pjrt.device_count(self.mesh)
-        return pjrt.Mesh(platforms.devices(self.platform, self._first, count), self.mesh)
-
-    def key_parts(self, xla_device: xla.Device) -> dict[str, str]:
-        return self.compiler.key_parts(xla_device)
-
-    def to_buffer(self, tensor: torch.Tensor, xla_device: pjrt.Placement) -> xla.Buffer:
-        return host_arrays.upload(tensor, xla_device)
-
-    @staticmethod
-    def to_tensor(buffer: pjrt.Result) -> torch.Tensor:
-        return host_arrays.download(buffer)

@@ -77,3 +77,38 @@ def test_saved_tensor_that_comes_back_transposed_at_the_same_address():
         with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unpack):
             [grad] = torch.autograd.grad(fast(x), x)
         torch.testing.assert_close(grad, 2 * unpack(x))
+
+
+@pytest.mark.parametrize("options", [{}, {"device": "cpu"}])
+def test_a_tensor_of_which_dynamo_checks_only_the_identity(options):
+    state, x = torch.randn(8, 8), torch.zeros(1)
+    torch._dynamo.mark_static_address(state, guard=True)
+    fast = on_xla(lambda x: x + state, **options)
+    for change in (
+        state.t_,
+        lambda: state.as_strided_((8, 8), (0, 1)),
+        lambda: state.resize_(4, 4),
+    ):
+        for _ in range(3):
+            fast(x)
+        change()
+        torch.testing.assert_close(fast(x), state)
+
+
+@pytest.mark.parametrize("earlier_calls", [0, 3], ids=["transferred", "viewed"])
+def test_memory_outlives_data_that_is_replaced_during_the_call(earlier_calls, monkeypatch):
+    """As another thread may do."""
+    layer, x = torch.nn.Linear(8, 8).requires_grad_(False), torch.ones(8)
+    fast, want, execute = on_xla(layer), layer(x), xla.execute
+    for _ in range(earlier_calls):
+        fast(x)
+
+    def replacing(*args):
+        for tensor in (layer.weight, x):
+            storage = weakref.ref(tensor.untyped_storage())
+            tensor.data = torch.zeros_like(tensor)
+            assert storage() is not None
+        return execute(*args)
+
+    monkeypatch.setattr(xla, "execute", replacing)
+    assert_same(fast(x), want)

@@ -1,10 +1,11 @@
-"""Tensors into XLA and out again, by DLPack.
+"""Tensors into XLA and out again: their padding, their order of axes and their strides.
 
 XLA checks only the byte size of an argument, so it is always given a dense buffer with the axes
 in the order that the executable expects. No buffer made from a tensor outlives its call: the memory
 behind it can be moved or freed at any time in between.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +13,13 @@ import torch
 
 from dynaxla import hlo
 from dynaxla.compat import xla
+from dynaxla.compat.pjrt import Sharding
 from dynaxla.compat.tensors import has_memory, is_freed, is_lazy_zero
+from dynaxla.devices.base import Device
 from dynaxla.ir import layout, sizes
 from dynaxla.ir.layout import dense_strides
 from dynaxla.ir.plan import TensorType
 from dynaxla.ir.sizes import Dim
-from dynaxla.targets import Target
 
 ToXla = Callable[[Any], xla.Buffer]
 FromXla = Callable[[xla.Buffer], torch.Tensor]
@@ -28,25 +30,14 @@ allocate_padded: Callable[..., torch.Tensor] = torch.empty
 """Padding is left as it is found. Tests put NaN and wild indices there."""
 
 
-class NoMemory(Exception):
-    """The tensor's values are not in plain memory, so only ATen can read them."""
-
-
-class Link(NamedTuple):
-    """The way from torch's memory to one of XLA's devices."""
-
-    target: Target
-    xla_device: xla.Device
-
-    def to_buffer(self, tensor: torch.Tensor) -> xla.Buffer:
-        return self.target.to_buffer(tensor, self.xla_device)
+class Unreadable(Exception):
+    """Only ATen can take the tensor: it has no plain memory, or not the type that was traced."""
 
 
 class BufferSpec(NamedTuple):
     """A tensor of known sizes, and the buffer that stands for it."""
 
     dtype: torch.dtype
-    device: str
     shape: tuple[int, ...]
     extent: tuple[int, ...]
     """The shape with its padding."""
@@ -56,6 +47,14 @@ class BufferSpec(NamedTuple):
     offset: int = 0
     flat: bool = False
     """The buffer is [rows, last axis], with all its padding at the end."""
+    sharding: Sharding = ()
+    """How the buffer's axes are split over a mesh."""
+
+    @staticmethod
+    def dense(tensor: torch.Tensor) -> "BufferSpec":
+        """Row-major, and without padding."""
+        shape = tuple(tensor.shape)
+        return BufferSpec(tensor.dtype, shape, shape, tuple(range(len(shape))))
 
     @staticmethod
     def of(
@@ -68,20 +67,21 @@ class BufferSpec(NamedTuple):
 
         stored = layout.as_rows(type_.shape) if flat else type_.shape
         extent = tuple(hlo.capacity(sizes.substitute(dim, padded)) for dim in stored)
-        placed = BufferSpec(
-            type_.dtype, type_.device, known(type_.shape), extent, type_.order, flat=flat
-        )
+        placed = BufferSpec(type_.dtype, known(type_.shape), extent, type_.order, flat=flat)
         if type_.strides is None or not sizes.symbols_of(*type_.strides, type_.offset) <= {*values}:
             return placed
         return placed._replace(strides=known(type_.strides), offset=known([type_.offset])[0])
 
 
-to_tensor = Target.to_tensor
-
-
-def numbers_to_xla(dtype: torch.dtype, device: str, link: Link) -> ToXla:
+def numbers_to_xla(dtype: torch.dtype, device: Device) -> ToXla:
     """For one Python number, or a list of them."""
-    return lambda numbers: link.to_buffer(torch.tensor(numbers, dtype=dtype, device=device))
+    return lambda numbers: device.put(torch.tensor(numbers, dtype=dtype, device=device.home))
+
+
+def require_type(tensor: torch.Tensor, spec: BufferSpec) -> None:
+    """Dynamo checks only the identity of a tensor whose address is marked as static."""
+    if tensor.dtype is not spec.dtype or tensor.shape != spec.shape:
+        raise Unreadable
 
 
 def _with_memory(tensor: torch.Tensor) -> torch.Tensor:
@@ -91,10 +91,10 @@ def _with_memory(tensor: torch.Tensor) -> torch.Tensor:
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if is_freed(tensor):
         raise RuntimeError(f"the storage of an input of shape {list(tensor.shape)} has been freed")
-    raise NoMemory
+    raise Unreadable
 
 
-def _flat_to_xla(spec: BufferSpec, link: Link) -> ToXla:
+def _flat_to_xla(spec: BufferSpec, device: Device) -> ToXla:
     """A result of the last call has the room for its padding behind it."""
     dtype, (rows, width), strides = spec.dtype, spec.extent, dense_strides(spec.shape)
     size = rows * width * dtype.itemsize
@@ -103,35 +103,35 @@ def _flat_to_xla(spec: BufferSpec, link: Link) -> ToXla:
         is_plain = tensor.dtype is dtype and has_memory(tensor) and not tensor.is_neg()
         if is_plain and tensor.is_contiguous() and not tensor.storage_offset():  # noqa: SIM102
             if tensor.untyped_storage().nbytes() >= size:
-                return link.to_buffer(tensor.as_strided((rows, width), (width, 1)))
-        stored = allocate_padded((rows, width), dtype=dtype, device=spec.device)
+                return device.put(tensor.as_strided((rows, width), (width, 1)))
+        stored = allocate_padded((rows, width), dtype=dtype, device=device.home)
         stored.as_strided(spec.shape, strides).copy_(_with_memory(tensor))
-        return link.to_buffer(stored)
+        return device.put(stored)
 
     return extend
 
 
-def to_xla(spec: BufferSpec, link: Link) -> ToXla:
+def to_xla(spec: BufferSpec, device: Device) -> ToXla:
     if spec.flat:
-        return _flat_to_xla(spec, link)
-    dtype, device, shape, extent, order, *_ = spec
+        return _flat_to_xla(spec, device)
+    dtype, shape, extent, order, *_, sharding = spec
     stored_extent, strides = [extent[axis] for axis in order], dense_strides(extent, order)
-    to_buffer, xla_device = link.target.to_buffer, link.xla_device
 
     def pad(tensor: torch.Tensor) -> xla.Buffer:
-        stored = allocate_padded(stored_extent, dtype=dtype, device=device)
+        stored = allocate_padded(stored_extent, dtype=dtype, device=device.home)
         stored.as_strided(shape, strides).copy_(_with_memory(tensor))
-        return to_buffer(stored, xla_device)
+        return device.put(stored, sharding)
 
     def permute(tensor: torch.Tensor) -> xla.Buffer:
         # Dynamo traces a number from Python's `random` as float32, and passes it as float64.
         plain = _with_memory(tensor).to(dtype).resolve_conj().resolve_neg()
-        return to_buffer(plain.permute(order).contiguous(), xla_device)
+        return device.put(plain.permute(order).contiguous(), sharding)
 
     def share(tensor: torch.Tensor) -> xla.Buffer:
         is_plain = tensor.dtype is dtype and has_memory(tensor) and not tensor.is_neg()
         if is_plain and tensor.is_contiguous():
-            return to_buffer(tensor, xla_device)
+            # The alias keeps the memory, even if another thread sets the tensor's `data`.
+            return device.put(tensor.detach(), sharding)
         return permute(tensor)
 
     if shape != extent:
@@ -139,9 +139,9 @@ def to_xla(spec: BufferSpec, link: Link) -> ToXla:
     return share if list(order) == sorted(order) and not dtype.is_complex else permute
 
 
-def from_xla(spec: BufferSpec, to_tensor: FromXla = to_tensor) -> FromXla:
+def from_xla(spec: BufferSpec, device: Device) -> FromXla:
     """The tensor gets its true sizes and its traced strides, and is never a view."""
-    shape, extent, offset = spec.shape, spec.extent, spec.offset
+    shape, extent, offset, to_tensor = spec.shape, spec.extent, spec.offset, device.get
     stored_strides = dense_strides(shape if spec.flat else extent, spec.order)
     strides = dense_strides(shape, spec.order) if spec.strides is None else spec.strides
 
@@ -153,8 +153,8 @@ def from_xla(spec: BufferSpec, to_tensor: FromXla = to_tensor) -> FromXla:
 
     def copy(buffer: xla.Buffer) -> torch.Tensor:
         stored = to_tensor(buffer)
-        if offset:
-            span = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) + 1
+        if offset or span > math.prod(distinct) > 0:
+            # Saving a tensor writes its whole storage, so the gaps must not hold stray memory.
             result = stored.new_zeros(offset + max(span, 0)).as_strided_(shape, strides, offset)
         else:
             result = stored.new_empty_strided(shape, strides)
@@ -165,6 +165,7 @@ def from_xla(spec: BufferSpec, to_tensor: FromXla = to_tensor) -> FromXla:
 
     distinct = tuple(n if stride else min(n, 1) for n, stride in zip(shape, strides, strict=True))
     repeats = distinct != shape
+    span = sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) + 1
     agree = all(n == 1 or a == b for n, a, b in zip(shape, strides, stored_strides, strict=True))
     if shape != extent or offset or not agree or 0 in shape:
         return copy

@@ -1,0 +1,41 @@
+"""The CPU, where XLA reads torch's memory in place and torch keeps XLA's results."""
+
+import time
+
+from dynaxla.compat import xla
+from dynaxla.devices import openmp, pool
+from dynaxla.devices.base import Device, History
+from dynaxla.targets import HOST
+from dynaxla.targets.cpu import host
+
+
+class CPUDevice(Device):
+    alignment = 64
+
+    def __init__(self, threads: int) -> None:
+        """A client's thread count is fixed for life."""
+        super().__init__(HOST, xla.make_cpu_client(threads).local_devices()[0])
+
+    @staticmethod
+    def machine_parts() -> dict[str, str]:
+        return {"cpu": host.identity()}
+
+    def execute(
+        self, loaded: xla.LoadedExecutable, buffers: list[xla.Buffer], history: History
+    ) -> list[xla.Buffer]:
+        if history.large_buffers:
+            pool.reserve(history.large_buffers)
+        openmp.pause_for(history.seconds)
+        start = time.perf_counter()
+        results = xla.execute(loaded, buffers, history.result_makers)
+        history.seconds = time.perf_counter() - start
+        if history.large_buffers is None:
+            pool.note_new_executable()
+            temporaries = loaded.get_compiled_memory_stats().temp_size_in_bytes
+            sizes = [*(result.nbytes for result in results), temporaries]
+            history.large_buffers = [size for size in sizes if size >= pool.SMALLEST_BUFFER]
+        return results
+
+    @staticmethod
+    def make_room() -> bool:
+        return pool.release()

@@ -1,0 +1,118 @@
+"""Spare the transfer of a tensor that is where it was in an earlier call, as weights are.
+
+What is kept is XLA's view of a range of addresses. It owns nothing, so the tensor can be freed,
+swapped or moved between calls; it is no copy, so it cannot go stale; and it is used only in a call
+that was given a tensor which fills just that range.
+"""
+
+import ctypes
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from dynaxla.compat import xla
+from dynaxla.compat.tensors import address_of, are_like, has_memory
+from dynaxla.devices import Device, transfer
+from dynaxla.ir.plan import TensorType, Var
+from dynaxla.runtime.operands import Operand, Slots
+from dynaxla.runtime.weights.sharing import Sharing, note_slow
+
+# One graph may serve every layer of a model, each with weights of its own.
+_MOST_WEIGHT_SETS = 256
+_MOST_ADDRESSES = 4
+
+_storage_of = torch.Tensor.untyped_storage
+
+
+def is_fixed(var: Var) -> bool:
+    if not isinstance(var.type, TensorType) or var.type.dtype.is_complex:
+        return False
+    return all(isinstance(dim, int) and dim > 0 for dim in var.type.shape)
+
+
+def _view_of(tensor: torch.Tensor, address: int, operand: Operand, device: Device) -> xla.Buffer:
+    """None if XLA cannot read the tensor where it is."""
+    spec = operand.spec
+    if address % device.alignment or not has_memory(tensor) or tensor.is_neg():
+        return None
+    is_as_traced = tensor.dtype is spec.dtype and tensor.shape == spec.shape
+    if not is_as_traced or not (stored := tensor.permute(spec.order)).is_contiguous():
+        return None
+    memory = (ctypes.c_char * tensor.nbytes).from_address(address)
+    buffer = device.put(torch.frombuffer(memory, dtype=spec.dtype).view(stored.shape))
+    return buffer if buffer.unsafe_buffer_pointer() == address else None
+
+
+class _Views(NamedTuple):
+    fit: Callable[..., bool]
+    """Whether tensors at these addresses still have the same layouts."""
+    by_position: list[tuple[int, xla.Buffer]]
+    others: Sequence[Operand]
+
+
+class InPlace:
+    """A `Feed` for operands of fixed size whose addresses come back together."""
+
+    def __init__(
+        self, operands: Sequence[Operand], device: Device, are_weights: bool, is_training: bool
+    ) -> None:
+        self._operands, self._device = operands, device
+        self._are_weights, self._is_training = are_weights, is_training
+        self._slots = [operand.var.index for operand in operands]
+        self._known: dict[tuple[int, ...], _Views | None] = {}
+
+    def __call__(self, slots: Slots, buffers: list[xla.Buffer]) -> object:
+        tensors = [*map(slots.__getitem__, self._slots)]
+        try:
+            # The storages keep the memory, even if another thread sets a tensor's `data`. No
+            # Python runs within this one pass, so that they are those of the addresses.
+            held = (*itertools.chain(map(address_of, tensors), map(_storage_of, tensors)),)
+        except RuntimeError:
+            return self._transfer(self._operands, slots, buffers)
+        addresses = held[: len(tensors)]
+        views = self._known.get(addresses)
+        if not (views and views.fit(*tensors)) and not (views := self._learn(addresses, tensors)):  # type: ignore[arg-type]
+            return self._transfer(self._operands, slots, buffers)
+        for position, view in views.by_position:
+            buffers[position] = view
+        if views.others:
+            self._transfer(views.others, slots, buffers)
+        return held
+
+    def _learn(self, addresses: tuple[int, ...], tensors: list[torch.Tensor]) -> _Views | None:
+        """Views cost more than transfers, so they wait until the addresses come again."""
+        if self._known.get(addresses, False) is not None:
+            if len(self._known) >= (_MOST_WEIGHT_SETS if self._are_weights else _MOST_ADDRESSES):
+                self._known.clear()
+            self._known[addresses] = None
+            return None
+        views = self._known[addresses] = self._views(addresses, tensors)
+        return views
+
+    def _views(self, addresses: tuple[int, ...], tensors: list[torch.Tensor]) -> _Views:
+        views = _Views(are_like(*tensors), [], others := [])
+        for tensor, address, operand in zip(tensors, addresses, self._operands, strict=True):
+            if (view := _view_of(tensor, address, operand, self._device)) is None:
+                others.append(operand)
+            else:
+                views.by_position.append((operand.position, view))
+        return views
+
+    def _transfer(
+        self, operands: Sequence[Operand], slots: Slots, buffers: list[xla.Buffer]
+    ) -> None:
+        if self._are_weights:
+            self._align(operands, slots)
+        for position, var, _, to_xla in operands:
+            buffers[position] = to_xla(slots[var.index])
+
+    def _align(self, operands: Sequence[Operand], slots: Slots) -> None:
+        """XLA copies what is not aligned, and weights mapped from a safetensors file rarely are."""
+        sharing, alignment = Sharing(slots, self._is_training), self._device.alignment
+        for _, var, spec, _ in operands:
+            transfer.require_type(tensor := slots[var.index], spec)
+            is_unaligned = has_memory(tensor) and address_of(tensor) % alignment
+            if is_unaligned and not sharing.move(tensor, alignment):
+                note_slow(var.name, "copied")
