@@ -182,6 +182,7 @@ class SegmentCompiler:
         except CompilationError as error:
             self._observer.failed(error, self.segment, values, variant.sizing)
             raise
+        assert executable.record
         self._observer.built(self.record, executable.record, values)
         return executable
 

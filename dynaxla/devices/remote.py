@@ -70,7 +70,8 @@ class RemoteDevice(Device):
                 f"but this machine has {len(found)}"
             )
         super().__init__(HOST, pjrt.Mesh(tuple(found[first:end]), axes))
-        self._kind = {HOST: CPUDevice, "cuda": cuda.CUDADevice}.get(platform, Device)
+        kinds: dict[str, type[Device]] = {HOST: CPUDevice, "cuda": cuda.CUDADevice}
+        self._kind = kinds.get(platform, Device)
         self._placement = functools.cache(functools.partial(pjrt.Placement, self.handle))
 
     def key_parts(self) -> dict[str, str]:

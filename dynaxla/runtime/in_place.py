@@ -8,7 +8,7 @@ that was given a tensor which fills just that range.
 import ctypes
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -65,16 +65,18 @@ class InPlace:
 
     def __call__(self, slots: Slots, buffers: list[xla.Buffer]) -> object:
         tensors = [*map(slots.__getitem__, self._slots)]
+        held: tuple[Any, ...]
         try:
             # The storages keep the memory, even if another thread sets a tensor's `data`. No
             # Python runs within this one pass, so that they are those of the addresses.
             held = (*itertools.chain(map(address_of, tensors), map(_storage_of, tensors)),)
         except RuntimeError:
-            return self._transfer(self._operands, slots, buffers)
-        addresses = held[: len(tensors)]
-        views = self._known.get(addresses)
-        if not (views and views.fit(*tensors)) and not (views := self._learn(addresses, tensors)):  # type: ignore[arg-type]
-            return self._transfer(self._operands, slots, buffers)
+            self._transfer(self._operands, slots, buffers)
+            return None
+        views = self._known.get(addresses := held[: len(tensors)])
+        if not (views and views.fit(*tensors)) and not (views := self._learn(addresses, tensors)):
+            self._transfer(self._operands, slots, buffers)
+            return None
         for position, view in views.by_position:
             buffers[position] = view
         if views.others:
