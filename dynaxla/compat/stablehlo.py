@@ -19,6 +19,12 @@ def operations(outer: Any) -> Iterator[Any]:
         yield from operations(view.operation)
 
 
+def op_names(functions: str) -> set[str]:
+    with make_ir_context():
+        module = ir.Module.parse(functions)
+        return {op.name.removeprefix("stablehlo.") for op in operations(module.operation)}
+
+
 def with_barriers_before(names: Collection[str], functions: str) -> str:
     """Pass the operands of each of these ops through one optimization barrier."""
     with make_ir_context():

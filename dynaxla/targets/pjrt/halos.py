@@ -14,7 +14,7 @@ from dynaxla.compat import stablehlo
 from dynaxla.hlo.graph import Instruction, Value
 from dynaxla.hlo.rewriting import UNFUSED, live_blocks, replace_operands
 
-_PADDING = ("pad", "reduce_window", "select_and_scatter", "convolution")
+_PADDING = ("pad", "reduce_window", "select_and_scatter")
 # XLA's simplifier makes a pad of these if an operand is one number repeated. On a GPU or a TPU it
 # runs before the partitioner.
 _MAY_BECOME_PADS = ("concatenate", "dynamic_update_slice")

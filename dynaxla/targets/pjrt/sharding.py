@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 from dynaxla import hlo
 from dynaxla.compat.pjrt import Axes, Sharding
-from dynaxla.hlo import attributes
-from dynaxla.hlo.graph import Block, Value, emit
-from dynaxla.hlo.rewriting import live_blocks, replace_operands, wrap_results
+from dynaxla.hlo.graph import Block
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Segment, Sizing, TensorType
 from dynaxla.lowering.segment import padded_sizes
@@ -63,19 +61,6 @@ def of_buffers(segment: Segment, sizing: Sizing, settings: Settings, mesh: Axes)
         order = var.type.order if isinstance(var.type, TensorType) else ()
         found.append(tuple(split.get(axis, ()) for axis in order))
     return found
-
-
-def _last_axis_whole(x: Value) -> Value:
-    sharding = attributes.Sharding((*[None] * (x.ndim - 1), ()))
-    return emit("sdy.sharding_constraint", [x], x.shape, x.dtype, {"sharding": sharding})
-
-
-def keep_ffts_whole(main: Block) -> None:
-    """The partitioner's own FFT of a split last axis aborts the process at some lengths."""
-    for block, ops in live_blocks(main):
-        ffts = {op for op in ops if op.name == "fft"}
-        replace_operands(block, ffts, lambda op: [_last_axis_whole(op.operands[0])])
-        wrap_results(block, ffts, _last_axis_whole)
 
 
 def leave_flags_apart(main: Block) -> None:

@@ -1,7 +1,8 @@
 """Code for devices with memory of their own, alone or as a mesh."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dynaxla import hlo
@@ -9,14 +10,16 @@ from dynaxla.compat import pjrt
 from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo
 from dynaxla.settings import Settings
 from dynaxla.targets.base import Memory, Target, Unguarded
-from dynaxla.targets.pjrt import halos, sharding, unflatten
+from dynaxla.targets.pjrt import constraints, halos, sharding, unflatten
 
-_MESH_PASSES = (
-    sharding.leave_flags_apart,
-    sharding.keep_ffts_whole,
-    unflatten.keep_leading_axes,
-    halos.isolate_paddings,
-)
+
+def mesh_passes(mesh: pjrt.Axes) -> list[Callable[[hlo.Block], None]]:
+    return [
+        sharding.leave_flags_apart,
+        unflatten.keep_leading_axes,
+        halos.isolate_paddings,
+        functools.partial(constraints.constrain_splits, mesh),
+    ]
 
 
 class Remote(Target):
@@ -29,7 +32,7 @@ class Remote(Target):
         self.compiler = compiler
         self.rules = compiler.rules
         self.cost_model = compiler.cost_model
-        self.hlo_passes = (*(_MESH_PASSES if mesh else ()), *compiler.hlo_passes)
+        self.hlo_passes = (*(mesh_passes(mesh) if mesh else ()), *compiler.hlo_passes)
         self.foreign_flags = compiler.foreign_flags  # type: ignore[misc]
         self.first = int(index or 0)
 
