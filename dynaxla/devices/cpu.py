@@ -2,7 +2,10 @@
 
 import time
 
+import torch
+
 from dynaxla.compat import xla
+from dynaxla.compat.tensors import from_dlpack
 from dynaxla.devices import openmp, pool
 from dynaxla.devices.base import Device, History
 from dynaxla.targets import HOST
@@ -19,6 +22,11 @@ class CPUDevice(Device):
     @staticmethod
     def machine_parts() -> dict[str, str]:
         return {"cpu": host.identity()}
+
+    def get(self, buffer: xla.Buffer) -> torch.Tensor:
+        tensor = from_dlpack(xla.buffer_to_dlpack(buffer))
+        # A small result is not worth the microseconds, and waits for jaxlib's next collection.
+        return tensor if tensor.nbytes < pool.SMALLEST_BUFFER else xla.freed_when_dropped(tensor)
 
     def execute(
         self, loaded: xla.LoadedExecutable, buffers: list[xla.Buffer], history: History

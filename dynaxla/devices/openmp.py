@@ -4,6 +4,8 @@ After each parallel op, OpenMP's threads spin in the hope of another, and XLA's 
 processor. Pausing them changes none of OpenMP's settings: the next parallel op starts them again.
 """
 
+import os
+
 import torch
 
 from dynaxla.compat.affinity import process
@@ -24,5 +26,10 @@ def pause_for(seconds: float) -> None:
         lost, threads = min(seconds, _SPIN_SECONDS) / 2, torch.get_num_threads()
         pays = threads > 1 and lost > _RESTART_SECONDS * threads
         # GNU's runtime waits for each thread to end, and does not know that a fork has lost them.
-        if pays and not forks.may_have_lost_threads():
+        if pays and not forks.may_have_lost_threads() and _would_restart_apart(threads):
             _pause(_SOFT_PAUSE)
+
+
+def _would_restart_apart(threads: int) -> bool:
+    """Unless OpenMP binds them, new threads inherit a binding that the caller has had since."""
+    return len(os.sched_getaffinity(0)) >= threads or bool(process and process.omp_get_proc_bind())

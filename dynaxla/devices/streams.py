@@ -6,10 +6,10 @@ memory, where `record_stream` works; XLA's own is held until that copy has run.
 """
 
 import collections
-import threading
 
 import torch
 
+from dynaxla import locks
 from dynaxla.compat import xla
 from dynaxla.compat.tensors import from_dlpack, to_dlpack
 
@@ -24,7 +24,7 @@ class Streams:
     def __init__(self) -> None:
         self._held: collections.deque[tuple[torch.cuda.Event, torch.Tensor]] = collections.deque()
         self._held_bytes = 0
-        self._lock = threading.Lock()
+        self._lock = locks.new()
 
     def to_xla(self, tensor: torch.Tensor, xla_device: xla.Device) -> xla.Buffer:
         ready = xla_device.get_stream_for_external_ready_events()

@@ -251,6 +251,7 @@ def live_ops(block: Block) -> dict[Instruction, None]:
     live: dict[Instruction, None] = {}
     pending = [value.op for value in block.results]
     while pending:
+        pacing.give_way()
         op = pending.pop()
         if op not in live:
             live[op] = None

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it lists thread
 
 @pytest.fixture(autouse=True)
 def two_threads():
+    if len(os.sched_getaffinity(0)) < 2:
+        pytest.skip("needs two CPUs")
     before = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
@@ -59,6 +61,17 @@ def test_a_short_run_leaves_them_alone():
     openmp.pause_for(1e-4)
     torch.ones(2**20).exp()
     assert threads <= thread_ids()
+
+
+def test_they_are_not_moved_onto_a_core_to_which_the_caller_has_bound_itself():
+    threads, allowed = openmp_threads(), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        openmp.pause_for(1.0)
+        torch.ones(2**20).exp()
+    finally:
+        os.sched_setaffinity(0, allowed)
+    assert all(os.sched_getaffinity(int(thread)) == allowed for thread in threads)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -125,8 +138,7 @@ assert "TF_CPP_MIN_LOG_LEVEL" not in os.environ
     ],
 )
 def test_xla_has_all_of_openmps_places_unless_the_user_binds_it(variable):
-    if len(cpus := sorted(os.sched_getaffinity(0))) < 2:
-        pytest.skip("needs two CPUs")
+    cpus = sorted(os.sched_getaffinity(0))
     values = {"OMP_PROC_BIND": "close", "OMP_PLACES": "threads"}
     environment = os.environ | {variable: values.get(variable, " ".join(map(str, cpus)))}
     environment.pop("TF_CPP_MIN_LOG_LEVEL", None)

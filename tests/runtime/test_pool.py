@@ -146,6 +146,36 @@ def test_huge_pages_are_asked_for_only_where_the_system_invites_it(setting, monk
     assert not asks_for_huge_pages(address)
 
 
+def test_results_are_freed_as_they_are_dropped():
+    def allocated_megabytes():
+        facts = pool._pool.heap._libc.mallinfo2()
+        return facts.uordblks + facts.hblkhd >> 20
+
+    fast = on_xla(lambda x: (x.T + 1, x.bfloat16()))
+    fast(torch.ones(1024, 1024))
+    before = allocated_megabytes()
+    results = [fast(torch.ones(1024, 1024)) for _ in range(3)]
+    assert allocated_megabytes() - before >= 17
+    kept = results[0][0][5]
+    del results
+    assert 3 <= allocated_megabytes() - before <= 5
+    assert kept.eq(2).all()
+    del kept
+    assert allocated_megabytes() - before <= 1
+
+
+def test_a_large_result_is_a_tensor_like_any_other():
+    def kinds(x):
+        return x.T + 1, x > 0, x.to(torch.float8_e4m3fn), torch.complex(x, x)
+
+    fast, x = on_xla(kinds), torch.randn(512, 256)
+    for got, want in zip(fast(x), kinds(x), strict=True):
+        torch.testing.assert_close(got, want, check_stride=True, rtol=0, atol=0)
+        assert got._base is None and got.untyped_storage().nbytes() == want.nbytes
+    with torch.device("meta"), torch.inference_mode():
+        assert fast(x)[0].equal(x.T + 1)
+
+
 # Mapped blocks lie below the heap where the stack has no limit.
 @pytest.mark.parametrize("address", [0x10000, None], ids=["below the heap", "failure"])
 def test_the_heap_stops_growing_when_malloc_goes_elsewhere(address, monkeypatch):
