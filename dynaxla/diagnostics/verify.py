@@ -108,12 +108,12 @@ class _Verifier:
 
     def _probed(self, before: Slots) -> Slots:
         slots = list(before)
-        self.probe(slots)
+        self.probe.run(slots)
         return slots
 
     def __call__(self, slots: Slots) -> None:
         before = list(slots)
-        self.runner(slots)
+        self.runner.run(slots)
         with torch.no_grad():
             self._compare(before, slots)
 

@@ -16,12 +16,11 @@ from dynaxla.compat import xla
 from dynaxla.compat.tensors import address_of, are_like, has_memory
 from dynaxla.devices import Device, transfer
 from dynaxla.ir.plan import TensorType, Var
-from dynaxla.runtime.operands import Operand, Slots
+from dynaxla.runtime.operands import Feed, Operand, Slots
 from dynaxla.runtime.weights.sharing import Sharing, note_slow
 
 # One graph may serve every layer of a model, each with weights of its own.
 _MOST_WEIGHT_SETS = 256
-_MOST_ADDRESSES = 4
 
 _storage_of = torch.Tensor.untyped_storage
 
@@ -45,6 +44,35 @@ def _view_of(tensor: torch.Tensor, address: int, operand: Operand, device: Devic
     return buffer if buffer.unsafe_buffer_pointer() == address else None
 
 
+def input_feed(operand: Operand, device: Device) -> Feed:
+    """For one input of fixed size, which gets a view when it comes twice from one address."""
+    position, index, to_xla = operand.position, operand.var.index, operand.to_xla
+    last_address = 0
+    # One tuple, so that another thread never sees a view with another's address.
+    kept: tuple[int, Callable[..., bool], xla.Buffer] = (-1, bool, None)
+
+    def feed(slots: Slots, buffers: list[xla.Buffer]) -> object:
+        nonlocal last_address, kept
+        tensor = slots[index]
+        try:
+            storage, address = _storage_of(tensor), address_of(tensor)
+        except RuntimeError:
+            storage, address = None, 0
+        kept_address, fits, view = kept
+        if address != kept_address or not fits(tensor):
+            is_back, last_address = address and address == last_address, address
+            if (
+                view := _view_of(tensor, address, operand, device) if is_back else None
+            ) is not None:
+                kept = address, are_like(tensor), view
+        # Holding the storage keeps the memory, unless another thread has just set `data`.
+        is_held = view is not None and _storage_of(tensor) is storage
+        buffers[position] = view if is_held else to_xla(tensor)
+        return storage
+
+    return feed
+
+
 class _Views(NamedTuple):
     fit: Callable[..., bool]
     """Whether tensors at these addresses still have the same layouts."""
@@ -52,18 +80,15 @@ class _Views(NamedTuple):
     others: Sequence[Operand]
 
 
-class InPlace:
-    """A `Feed` for operands of fixed size whose addresses come back together."""
+class Weights:
+    """The weights of fixed size, whose addresses come back together."""
 
-    def __init__(
-        self, operands: Sequence[Operand], device: Device, are_weights: bool, is_training: bool
-    ) -> None:
-        self._operands, self._device = operands, device
-        self._are_weights, self._is_training = are_weights, is_training
+    def __init__(self, operands: Sequence[Operand], device: Device, is_training: bool) -> None:
+        self._operands, self._device, self._is_training = operands, device, is_training
         self._slots = [operand.var.index for operand in operands]
         self._known: dict[tuple[int, ...], _Views | None] = {}
 
-    def __call__(self, slots: Slots, buffers: list[xla.Buffer]) -> object:
+    def feed(self, slots: Slots, buffers: list[xla.Buffer]) -> object:
         tensors = [*map(slots.__getitem__, self._slots)]
         held: tuple[Any, ...]
         try:
@@ -86,7 +111,7 @@ class InPlace:
     def _learn(self, addresses: tuple[int, ...], tensors: list[torch.Tensor]) -> _Views | None:
         """Views cost more than transfers, so they wait until the addresses come again."""
         if self._known.get(addresses, False) is not None:
-            if len(self._known) >= (_MOST_WEIGHT_SETS if self._are_weights else _MOST_ADDRESSES):
+            if len(self._known) >= _MOST_WEIGHT_SETS:
                 self._known.clear()
             self._known[addresses] = None
             return None
@@ -105,8 +130,7 @@ class InPlace:
     def _transfer(
         self, operands: Sequence[Operand], slots: Slots, buffers: list[xla.Buffer]
     ) -> None:
-        if self._are_weights:
-            self._align(operands, slots)
+        self._align(operands, slots)
         for position, var, _, to_xla in operands:
             buffers[position] = to_xla(slots[var.index])
 

@@ -62,7 +62,7 @@ class Program:
                 is_training = self.is_forward and not plan.is_inference
                 runner = SegmentRunner(compiler, plan.settings, plan.parameters, is_training)
                 self.runners.append(runner)
-                stages.append(Stage(runner, freed, runner))
+                stages.append(Stage(runner.run, freed, runner))
             else:
                 stages.append(Stage(aten.step_for(planned, plan.symbols), freed, planned))
         self.stages = hook(self.subject, stages) if hook else stages

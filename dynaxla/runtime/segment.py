@@ -76,7 +76,7 @@ class SegmentRunner:
     def _key(self, key_slots: list[int], slots: Slots) -> tuple[Any, ...]:
         return torch.get_num_threads(), self.target.unguarded(), *map(slots.__getitem__, key_slots)
 
-    def __call__(self, slots: Slots, slowdown: float = 0.0) -> None:
+    def run(self, slots: Slots, slowdown: float = 0.0) -> None:
         """With a `slowdown`, the compiler sees the call even if its sizes were here before."""
         if self._ranges and not self._ranges.hold(slots):
             # Eager knows what to raise.
@@ -205,12 +205,10 @@ class SegmentRunner:
             return [functools.partial(resident.feed, *facts)]
         if device not in self._fixed_feeds:
             weights = [operand for operand in operands if operand.var in self._weights]
-            groups = [weights, *([o] for o in operands if o.var not in self._weights)]
-            self._fixed_feeds[device] = [
-                in_place.InPlace(group, device, group is weights, self._is_training)
-                for group in groups
-                if group
-            ]
+            feeds = [in_place.input_feed(o, device) for o in operands if o.var not in self._weights]
+            if weights:
+                feeds.append(in_place.Weights(weights, device, self._is_training).feed)
+            self._fixed_feeds[device] = feeds
         return self._fixed_feeds[device]
 
     @functools.cached_property
@@ -229,7 +227,7 @@ class SegmentRunner:
             if node.seed is None or seeded.draws_as_xla(node):
                 return aten.step_for(node, self.segment.symbols)
             part = self.compiler.for_part(replay.alone(self.segment, node))
-            return SegmentRunner(part, self._traced_settings)
+            return SegmentRunner(part, self._traced_settings).run
 
         return replay.in_aten(self.segment, step_for)
 

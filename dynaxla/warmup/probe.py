@@ -75,7 +75,7 @@ class Probe:
     def _step(self, runner: SegmentRunner, _: Step) -> Step:
         def run(slots: Slots) -> None:
             if self.compiles:
-                runner(slots, self.slowdown)
+                runner.run(slots, self.slowdown)
             else:
                 runner.compiler.observe(runner.values(slots))
                 runner.replay(slots)
