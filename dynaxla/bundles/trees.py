@@ -13,21 +13,9 @@ from typing import Any
 
 from dynaxla.bundles.errors import BundleError
 from dynaxla.compat.exported import TreeSpec, children
+from dynaxla.portable.modules import Record
 
 Tree = Any
-
-
-class Record(dict[str, Any]):
-    """Fields that can be read by name, as attributes, or by position."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"the result has no field {name!r}; it has {', '.join(self)}")
-        return self[name]
-
-    def __getitem__(self, key: Any) -> Any:
-        by_position = isinstance(key, int | slice)
-        return tuple(self.values())[key] if by_position else super().__getitem__(key)
 
 
 def _keys(spec: TreeSpec) -> Sequence[Any] | None:

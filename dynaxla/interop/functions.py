@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from dynaxla import locks
 from dynaxla.interop import captures, trees
 from dynaxla.interop.tracing import DOUBLES, LONGS, Trace, Types, editions
+from dynaxla.portable.modules import label_of
 
 # Enough for any one model; a loop over ever new static values must not grow without end.
 _REMEMBERED = 256
@@ -93,7 +94,7 @@ class Gradient(Function):
 
 
 class Batched(Function):
-    """Over the first axis of some operands."""
+    """A function mapped over the first axis of the operands that are `batched`."""
 
     def __init__(self, single: Function, batched: Sequence[bool]) -> None:
         super().__init__(f"vmap of {single.label}")
@@ -144,7 +145,7 @@ class Bound(Function):
 
     @contextlib.contextmanager
     def _ignoring_its_writes(self) -> Iterator[None]:
-        """A function that counts its own traces is not another function for that."""
+        """What a function changes while it is traced, such as a counter, does not outdate it."""
         pairs = zip(self.objects, self.versions, strict=True)
         current = [(value, version) for value, version in pairs if version_of(value) == version]
         try:
@@ -178,11 +179,6 @@ class Bound(Function):
             if not others:
                 raise
         return self.trace_with(types, others[0])
-
-
-def label_of(function: Any) -> str:
-    function = getattr(function, "func", function)
-    return getattr(function, "__name__", type(function).__name__)
 
 
 def bind(function: Callable[..., Any], skeleton: trees.Skeleton, constants: Sequence[Any]) -> Bound:

@@ -1,4 +1,4 @@
-"""`from_jax`. Dynamo traces this module's functions, but for those that it is told to call."""
+"""`from_jax`. Dynamo traces this code, except what is disabled or given to `while_tracing`."""
 
 import functools
 from collections.abc import Callable
@@ -10,8 +10,9 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from dynaxla.compat import trace_time
 from dynaxla.compat.fakes import is_fake
-from dynaxla.interop import call_op, functions, trees
+from dynaxla.interop import call_op, captures, functions, trees
 from dynaxla.interop.tracing import ArrayType
+from dynaxla.portable.modules import label_of
 
 
 class _Held:
@@ -37,7 +38,10 @@ def _split(args: Any, kwargs: Any) -> tuple[trees.Skeleton, list[torch.Tensor], 
 
 
 def _bind_and_guard(held: Any, skeleton: trees.Skeleton, constants: list[Any]) -> str:
+    """The function's name in the graph. Empty if tracing it now would see outdated values."""
     function = held.function if isinstance(held, _Held) else held
+    if captures.is_about_to_change((function, constants)):
+        return ""
     bound = functions.bind(function, skeleton, constants)
     trace_time.add_guard(
         lambda: functions.bind(function, skeleton, constants) is bound,
@@ -47,7 +51,7 @@ def _bind_and_guard(held: Any, skeleton: trees.Skeleton, constants: list[Any]) -
 
 
 def _guard_results() -> Any:
-    """Of the call just traced. Returns how they nest."""
+    """Guard the result sizes of the call just traced, and return how the results nest."""
     prediction = call_op.latest.prediction
     if sizes := list(prediction.symbols.values()):
         text = (
@@ -60,12 +64,14 @@ def _guard_results() -> Any:
 def _call_in_graph(held: Any, args: Any, kwargs: Any) -> Any:
     skeleton, operands, constants = _split(args, kwargs)
     name = trace_time.while_tracing(_bind_and_guard, held, skeleton, constants)
+    if not name:
+        return _call_now(held, args, kwargs)
     results = torch.ops.dynaxla.from_jax.default(operands, name)
     skeleton, others = trace_time.while_tracing(_guard_results)
     return trees.join(skeleton, iter(results), iter(others))
 
 
-@torch.compiler.disable
+@torch.compiler.disable(reason="the compiled code has changed a value that the JAX function reads")
 def _call_now(held: Any, args: Any, kwargs: Any) -> Any:
     skeleton, operands, constants = _split(args, kwargs)
     symbolic = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -93,7 +99,7 @@ def _wrap(function: Callable[..., Any]) -> Callable[..., Any]:
         raise TypeError(f"from_jax takes a function, not {type(function).__name__}")
     call = functools.update_wrapper(_caller(_Held(function)), function, updated=())
     # Dynamo counts recompilations by code object, and names a graph after its code.
-    label = functions.label_of(function)
+    label = label_of(function)
     call.__code__ = call.__code__.replace(co_name=label, co_qualname=label)  # type: ignore[attr-defined]
     return call
 
