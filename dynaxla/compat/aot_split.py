@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._functorch._aot_autograd.functional_utils import has_data_mutation
 from torch._functorch.aot_autograd import aot_function
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses import FakeTensorMode
@@ -78,4 +79,5 @@ def forward_and_backward(
 
 
 def has_been_written(tensor: torch.Tensor) -> bool:
-    return tensor._version > 0
+    """The version counter would miss the running statistics of a norm, and `.data`."""
+    return has_data_mutation(tensor)

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from dynaxla import targets
 from dynaxla.compat import jax_modules
+from dynaxla.interop.results import has_words, to_words, with_nan
 from dynaxla.interop.tracing import JAX_TYPES
 from dynaxla.ir.plan import Sizing, Var
 from dynaxla.portable import planning
@@ -56,11 +57,11 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return stored.numpy().view(JAX_TYPES[tensor.dtype]).reshape(tensor.shape)
 
 
-def _abstract(var: Var, is_saved: bool) -> Any:
-    """With x64 off, JAX would cut a 64-bit value saved for backward, so it gets two halves."""
+def _abstract(var: Var, is_result: bool) -> Any:
+    """A 64-bit value comes as two words, except a result that JAX may keep or round as it is."""
     shape, dtype = var.tensor.shape, JAX_TYPES[var.tensor.dtype]
     narrowed = jax.dtypes.canonicalize_dtype(dtype)
-    if is_saved and narrowed != dtype and dtype.kind != "c":
+    if has_words(dtype) and not (is_result and (narrowed == dtype or dtype.kind == "f")):
         return jax.core.ShapedArray((*shape, 2), np.dtype(np.uint32))
     return jax.core.ShapedArray(shape, narrowed)
 
@@ -72,25 +73,21 @@ class Program:
         self.plan = planning.plan_for(graph, name, "convert")
         [self.segment] = self.plan.segments
         self.module = planning.lower(self.segment, Sizing(), self.plan.settings)
-        self.constants = {var: to_numpy(value) for var, value in self.plan.constants.items()}
+        self.constants = {var: to_words(to_numpy(x)) for var, x in self.plan.constants.items()}
         self.drawing = {node.seed: node for node in self.segment.nodes if node.seed is not None}
         self.results = self.plan.graph.outputs[:returned]
 
-    def __call__(self, arrays: Sequence[Any], rng: Any = None) -> list[Any]:
+    def __call__(self, arrays: Sequence[Any], rng: Any = None) -> tuple[list[Any], Any]:
+        """The outputs, and zero or the number of the check that failed."""
         values = dict(zip(self.plan.graph.inputs, arrays, strict=True)) | self.constants
         if self.drawing:
             seeds = jax.random.bits(rng, (len(self.drawing), 2), jnp.uint32)
             values.update(zip(self.drawing, seeds, strict=True))
-        types = [_abstract(var, var not in self.results) for var in self.segment.outputs]
+        types = [_abstract(var, var in self.results) for var in self.segment.outputs]
         flag = [jax.core.ShapedArray((), np.dtype(np.int32))] if self.module.checks else []
         operands = [jnp.asarray(values[var]) for var in self.segment.inputs]
         computed = _module_p.bind(*operands, text=self.module.text, results=(*types, *flag))
-        if flag:
-            # A jitted function cannot raise. JAX too answers an index out of range with NaN.
-            failed = computed.pop() != 0
-            computed = [
-                jnp.where(failed, jnp.nan, x) if jnp.issubdtype(x.dtype, jnp.inexact) else x
-                for x in computed
-            ]
+        failure = computed.pop() if flag else np.int32(0)
+        computed = with_nan(computed, failure) if flag else computed
         found = dict(zip(self.segment.outputs, computed, strict=True))
-        return [found.get(output) for output in self.plan.graph.outputs]
+        return [found.get(output) for output in self.plan.graph.outputs], failure

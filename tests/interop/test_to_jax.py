@@ -1,5 +1,7 @@
 """torch modules inside JAX, against eager's values and gradients."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,10 +73,9 @@ def test_values_and_gradients_at_two_sizes():
         apply({}, ids, {"shift": shift})
 
 
-def test_dropout_takes_a_key_and_statistics_are_not_updated():
+def test_dropout_takes_a_key():
     model, x = nn.Sequential(nn.BatchNorm1d(8), nn.Dropout(0.25)), torch.randn(64, 8)
-    with pytest.warns(dynaxla.DynaxlaWarning, match="keeps no such update"):
-        params, apply = dynaxla.to_jax(model, (x,))
+    params, apply = dynaxla.to_jax(model, (x,))
     assert model[0].num_batches_tracked == 0
     with pytest.raises(TypeError, match="rng="):
         apply(params, x.numpy())
@@ -112,3 +113,101 @@ def test_a_function_under_vmap_and_what_has_no_rule():
         dynaxla.to_jax(lambda x: x if x.sum() > 0 else -x, (x,))
     with pytest.raises(dynaxla.FallbackError, match=r"cannot convert aten\.linalg_eig"):
         dynaxla.to_jax(torch.linalg.eig, (torch.eye(2),))
+
+
+def test_a_64_bit_result_never_wraps():
+    small, large = np.int32([-5, 1]), np.int32([-5, 100_000])
+    params, apply = dynaxla.to_jax(lambda x: (x * 50_000 + 15_000).max(), (torch.tensor([1, 2]),))
+    for run in (apply, jax.jit(apply)):
+        assert (run(params, small).item(), run(params, small).dtype) == (65_000, jnp.int32)
+        assert run(params, -abs(small)).item() == -35_000
+    assert apply(params, large).item() == 5_000_015_000
+    assert jax.vmap(apply, (None, 0))(params, np.stack([small] * 2)).tolist() == [65_000] * 2
+    with pytest.raises(Exception, match="does not fit in 32 bits"):
+        jax.jit(apply)(params, large).item()
+    with jax.enable_x64(True):
+        assert jax.jit(apply)(params, large).item() == 5_000_015_000
+
+
+def test_64_bit_buffers_constants_and_arguments_keep_their_bits():
+    class Hash(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("factor", torch.tensor(2**40 + 3))
+            self.register_buffer("near_one", torch.tensor([1 + 2**-40], dtype=torch.float64))
+
+        def forward(self, x):
+            mixed = (x * self.factor + torch.tensor([2**35, 2**36])) % 1009
+            return mixed, ((self.near_one - 1) * 2**40).float()
+
+    model, x = Hash(), torch.tensor([1, 2])
+    params, apply = dynaxla.to_jax(model, (x,))
+    for got, want in zip(jax.jit(apply)(params, x.numpy()), model(x), strict=True):
+        close(got, want, 0)
+    params, apply = dynaxla.to_jax(lambda x: x * 2, (x.int(),))
+    assert apply(params, np.array([1, 2**40])).tolist() == [2, 2**41]
+    assert apply(params, np.float32([1, 0.25])).tolist() == [2, 0.5]
+
+
+def test_a_bad_index_never_gives_a_plausible_result():
+    table, good, bad = torch.arange(4.0), np.int32([3]), np.int32([4])
+    example = table, torch.tensor([0])
+
+    _, both = dynaxla.to_jax(lambda x, i: (x[i].sum(), x[i].long()), example)
+    for run in (both, jax.jit(both)):
+        total, rounded = run({}, table.numpy(), bad)
+        assert jnp.isnan(total) and rounded.tolist() == [-(2**31)]
+    assert jnp.isnan(jax.grad(lambda x: both({}, x, bad)[0])(table.numpy())).all()
+    for function in (lambda x, i: x[i].long(), lambda x, i: x[i] > 2):
+        _, apply = dynaxla.to_jax(function, example)
+        assert jax.jit(apply)({}, table.numpy(), good).item() == function(table, good).item()
+        with pytest.raises(IndexError):
+            apply({}, table.numpy(), bad)
+    with pytest.raises(Exception, match="IndexError"):
+        jax.jit(apply)({}, table.numpy(), bad).item()
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.batch, self.instance = (
+            nn.BatchNorm1d(2),
+            nn.InstanceNorm1d(2, track_running_stats=True),
+        )
+        self.register_buffer("calls", torch.tensor(0))
+        self.register_buffer("total", torch.zeros(2))
+        self.register_buffer("hidden", torch.zeros((), dtype=torch.bfloat16))
+
+    def forward(self, x):
+        self.calls += 1
+        self.total = self.total + x.sum((0, 2)).detach()
+        self.hidden.data.add_(1)
+        return (self.batch(x) * self.instance(x)).sin().sum() * self.calls
+
+
+def test_buffers_are_updated_as_in_eager():
+    model, x = Counting(), torch.randn(3, 2, 4)
+    eager, (params, apply) = copy.deepcopy(model), dynaxla.to_jax(model, (x,))
+    close(apply(params, x.numpy()), eager(x), 1e-4)
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())
+    step = jax.jit(jax.value_and_grad(apply))
+    for _ in range(2):
+        got, grads = step(params, x.numpy())
+        close(got, want := eager(x), 1e-4)
+        close(grads["batch.bias"], torch.autograd.grad(want, eager.batch.bias)[0], 1e-4)
+    jax.effects_barrier()
+    torch.testing.assert_close(model.state_dict(), eager.state_dict())
+
+
+def test_an_update_that_cannot_be_kept_is_refused():
+    layer = nn.Linear(2, 2)
+    layer.register_buffer("seen", torch.zeros(1, 2))
+    for hook, message in [
+        (lambda layer, x: layer.weight.data.clamp_(0, 1)[:1] * x[0], "its parameter weight"),
+        (lambda layer, x: setattr(layer, "seen", torch.cat([layer.seen, *x])), "its buffer seen"),
+    ]:
+        with (
+            layer.register_forward_pre_hook(hook),
+            pytest.raises(dynaxla.DynaxlaError, match=message),
+        ):
+            dynaxla.to_jax(layer, (torch.ones(1, 2),))
