@@ -23,7 +23,7 @@ from dynaxla.lowering import table
 from dynaxla.options import Options
 from dynaxla.settings import Settings
 
-# What describes the code without changing it. A segment's `exact`, `sizing` and `cost` only
+# Fields that describe the code without changing it. A segment's `exact`, `sizing` and `cost` only
 # choose a Sizing, which is in the key itself.
 _LEFT_OUT = {
     Node: ("source", "reason", "exact"),
@@ -92,37 +92,38 @@ class _Walk:
         return repr(value)
 
 
-def _op_names(nodes: Iterable[Node]) -> Iterator[str]:
+def op_names(nodes: Iterable[Node]) -> Iterator[str]:
     for node in nodes:
         yield node.op.name
         for graph in node.subgraphs():
-            yield from _op_names(graph.nodes)
+            yield from op_names(graph.nodes)
 
 
 def foreign_rules(segment: Segment) -> list[tuple[tuple[str, str], str]]:
     """The fingerprints of the rules from outside the package that the segment uses."""
-    names = set(_op_names(segment.nodes))
+    names = set(op_names(segment.nodes))
     return sorted(item for item in table.fingerprints().items() if item[0][0] in names)
 
 
+def may_have_foreign_rules(segment: Segment) -> bool:
+    """Whether another thread could have registered one, even briefly, during its lowering."""
+    return not table.EVER_REPLACED.isdisjoint(op_names(segment.nodes))
+
+
 def foreign_parts(segment: Segment, module: Module) -> dict[str, str]:
-    """What a foreign rule computes shows only in its module, so that stands for the arguments."""
+    """These replace those of `segment_parts`: only the module shows what such a rule computes."""
     unnamed = dataclasses.replace(module, name="")
     return {
-        "graph": digest(" ".join(_op_names(segment.nodes))),
+        "graph": digest(" ".join(op_names(segment.nodes))),
         "rules": digest(repr([foreign_rules(segment), module.checks]) + unnamed.text),
     }
 
 
 def segment_parts(segment: Segment) -> dict[str, str]:
-    """Digests of the ops with their constants, of every tensor's type, and of foreign rules."""
-    walk, foreign = _Walk(), foreign_rules(segment)
+    """Digests of the ops with their constants and of every tensor's type, under our own rules."""
+    walk = _Walk()
     graph = digest(walk.text(segment))
-    return {
-        "graph": graph,
-        "signature": digest("\n".join(walk.types)),
-        "rules": digest(repr(foreign)),
-    }
+    return {"graph": graph, "signature": digest("\n".join(walk.types)), "rules": digest("[]")}
 
 
 def shapes_text(segment: Segment, sizing: Sizing) -> str:

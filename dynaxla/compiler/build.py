@@ -37,7 +37,7 @@ class ExecutableBuilder:
     def _segment_parts(self) -> dict[str, str]:
         return keys.segment_parts(self.segment)
 
-    @functools.cached_property
+    @property
     def _has_foreign_rules(self) -> bool:
         return bool(keys.foreign_rules(self.segment))
 
@@ -85,8 +85,10 @@ class ExecutableBuilder:
                 return loaded, tuple(hlo.Check(*check) for check in found.header.checks)
         if not record.miss and (events.listeners or log.isEnabledFor(logging.DEBUG)):
             record.miss = cache.explain_miss(segment.name, parts)
-        module = module or self.lower(variant)
+        is_keyed_by_module, module = module is not None, module or self.lower(variant)
         loaded = self._compile(module, variant, device)
+        if not is_keyed_by_module and keys.may_have_foreign_rules(segment):
+            return loaded, module.checks
         try:
             code = serialized.dump(device.handle, loaded)
         except Exception as error:

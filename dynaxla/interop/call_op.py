@@ -20,9 +20,9 @@ _library.define("from_jax(Tensor[] operands, str function) -> Tensor[]")
 op = torch.ops.dynaxla.from_jax.default
 
 _in_graphs: set[Function] = set()
-"""A graph holds only a name, and may be lowered at any later time."""
+"""Kept alive, because a graph holds only a function's name and may be lowered at any time."""
 latest = threading.local()
-"""Its `prediction` is for the function which this thread last gave fake tensors."""
+"""Its `prediction` describes the results of this thread's last call with fake tensors."""
 
 
 def _run(operands: Tensors, function: str) -> list[torch.Tensor]:
@@ -77,7 +77,7 @@ def _vmap(info: Any, axes: Any, operands: Tensors, function: str) -> tuple[Any, 
 
 
 class _Call(torch.autograd.Function):
-    """The op's own formula serves neither `torch.func.grad` nor refuses a forward-mode tangent."""
+    """For eager mode. Unlike the op, it works in `torch.func.grad` and refuses forward mode."""
 
     @staticmethod
     def forward(function: str, *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -1,7 +1,8 @@
 """The shapes of a JAX function's results in terms of torch's symbolic sizes.
 
-With those, one graph serves every size. Where JAX cannot trace the function with a symbol, a
-result's size that equals it is taken to follow it. A guard tests the prediction at each new size.
+With those, one graph serves every size. Where JAX cannot trace the function with a symbolic size,
+a result's size that equals that size now is assumed to do so always. A guard tests the prediction
+at each new size.
 """
 
 import functools

@@ -38,7 +38,8 @@ _SETTINGS = {
     "jax_debug_infs": False,
     "jax_no_tracing": False,
 }
-# JAX keeps the traces of inner functions, such as a loop's body, by identity and by this.
+# JAX caches the trace of an inner function, such as a loop's body, by the function's identity.
+# A new edition makes it trace again, and so see changed constants.
 _edition = jax.make_user_context()
 editions = itertools.count()
 

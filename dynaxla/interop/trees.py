@@ -1,7 +1,7 @@
 """Take nested arguments apart, and put them together again.
 
 torch's pytrees and JAX's know different classes, JAX's sort a dict's keys, and Dynamo cannot trace
-JAX's. This code it can, and a skeleton holds only what it takes for a constant.
+JAX's. Dynamo can trace this code, and a skeleton holds only values that it treats as constants.
 """
 
 import dataclasses

@@ -2,12 +2,13 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from dynaxla import hlo
+from dynaxla.cache import keys
 from dynaxla.compat import catalog, operators, trace_time
 from dynaxla.compat.operators import Operator
 from dynaxla.compiler import records
@@ -17,10 +18,11 @@ from dynaxla.interop import functions, trees
 from dynaxla.interop.call_op import listed, traced_types, type_of
 from dynaxla.interop.tracing import DOUBLES, JAX_TYPES
 from dynaxla.ir import traits
-from dynaxla.ir.plan import Node, map_leaves
+from dynaxla.ir.plan import map_leaves
 from dynaxla.ir.sizes import Size
 from dynaxla.lowering import table
 from dynaxla.lowering.promotion import TORCH_TYPES
+from dynaxla.portable.modules import label_of
 
 _AS_DECORATOR: Any = object()
 _Parameter = inspect.Parameter
@@ -41,7 +43,7 @@ class _JaxRule:
         self.positional = None if _Parameter.VAR_POSITIONAL in kinds else positional
 
     def __str__(self) -> str:
-        return f"the JAX function {functions.label_of(self.function)}"
+        return f"the JAX function {label_of(self.function)}"
 
     def _arguments(self, op: Operator, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         """Those that the function takes. The others must have their defaults."""
@@ -57,7 +59,7 @@ class _JaxRule:
 
     def __call__(self, op: table.Op, /, *args: Any, **kwargs: Any) -> Any:
         if args and not op.operands:
-            # Another op's rule asks, and that op's meaning is not the user's to change here.
+            # Another op's rule calls this one as a helper, and that op must keep its meaning.
             return NotImplemented
         wanted = traced_types(op)
         dtypes = {t.dtype for t in wanted} | {TORCH_TYPES[x.dtype] for x in op.operands if x}
@@ -117,17 +119,10 @@ def _operators(op: Any) -> list[Operator]:
     raise ValueError(f"{resolved} cannot have a JAX function as its rule: {reason}")
 
 
-def _names(nodes: Iterable[Node]) -> Iterator[str]:
-    for node in nodes:
-        yield node.op.name
-        for graph in node.subgraphs():
-            yield from _names(graph.nodes)
-
-
 def _ops_in(graph: records.GraphRecord) -> set[str]:
     plans = list(graph.plans.values())
     nodes = [node for plan in plans for each in plan.segments for node in each.segment.nodes]
-    return {*_names([*nodes, *(node for plan in plans for node in plan.other_steps)])}
+    return {*keys.op_names([*nodes, *(node for plan in plans for node in plan.other_steps)])}
 
 
 def _guard_rules(graph: records.GraphRecord) -> None:
@@ -150,7 +145,7 @@ records.before_guards.append(_guard_rules)
 
 
 def _forget_graphs(names: set[str]) -> None:
-    """An op that was decomposed has left no sign of itself."""
+    """Those that use these ops; all, if one is decomposed and so appears in no graph."""
     was_decomposed = not names.isdisjoint(map(str, decompositions()))
     for graph in list(records.live):
         if graph.frame.code and (was_decomposed or names & _ops_in(graph)):
@@ -174,8 +169,9 @@ def register_lowering(op: Any, function: Callable[..., Any] | None = _AS_DECORAT
             table.USER_RULES.pop(each.name, None)
             continue
         rule = _JaxRule(function)
-        # All that a plan owes to the rule. An executable's key holds the lowered module too.
+        # A plan depends on the rule's signature only. An executable's key holds its module.
         fingerprint = f"{rule} {rule.positional} {sorted(rule.names)} {rule.any_keyword}"
         keywords = frozenset(parameter.name for parameter in each.parameters)
+        table.EVER_REPLACED.add(each.name)
         table.USER_RULES[each.name] = table.Rule(rule, keywords, False, fingerprint)
     return function

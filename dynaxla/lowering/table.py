@@ -100,6 +100,8 @@ RULES: dict[str, Rule] = {}
 """The portable rules, by op."""
 USER_RULES: dict[str, Rule] = {}
 """Those from `register_lowering`, which come before any other on every target."""
+EVER_REPLACED: set[str] = set()
+"""The ops that have had such a rule at any time. One is added before its rule is."""
 TABLE: dict[str, dict[str, Rule]] = {PORTABLE: RULES, "user": USER_RULES}
 """All rules, by target and op."""
 

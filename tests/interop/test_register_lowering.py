@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 import dynaxla
 from dynaxla.cli.main import main
+from dynaxla.compiler.build import ExecutableBuilder
 from dynaxla.lowering import table
 from tests.helpers import check, on_xla
 
@@ -32,6 +33,7 @@ def only_our_rules():
     yield
     for name in list(table.USER_RULES):
         dynaxla.register_lowering(name, None)
+    table.EVER_REPLACED.clear()
 
 
 def model(x):
@@ -114,3 +116,32 @@ def test_a_wrong_result_names_the_op(rule, found):
 def test_what_cannot_have_a_rule_is_refused(op, reason):
     with pytest.raises((TypeError, ValueError), match=reason):
         dynaxla.register_lowering(op, jnp.sin)
+
+
+def test_a_rule_registered_before_backward_never_reaches_a_later_run():
+    for has_rule in (True, False):
+        torch._dynamo.reset()
+        fast = on_xla(lambda x: x.sin(), dynamic=True, shapes="exact", cache=True)
+        fast(torch.zeros(3, requires_grad=True)).sum().backward()
+        y = fast(x := torch.zeros(4, requires_grad=True))
+        if has_rule:
+            dynaxla.register_lowering(aten.cos, lambda x: x * 0)
+        y.sum().backward()
+        dynaxla.register_lowering(aten.cos, None)
+    assert x.grad.tolist() == [1] * 4 and dynaxla.stats().disk_hits == 3
+
+
+def test_a_rule_registered_during_a_compilation_never_reaches_a_later_run(monkeypatch):
+    lower = ExecutableBuilder.lower
+
+    def with_a_brief_rule(*arguments):
+        dynaxla.register_lowering(aten.cos, lambda x: x * 0)
+        module = lower(*arguments)
+        dynaxla.register_lowering(aten.cos, None)
+        return module
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ExecutableBuilder, "lower", with_a_brief_rule)
+        assert on_xla(torch.cos, cache=True)(torch.zeros(1)).item() == 0
+    torch._dynamo.reset()
+    assert on_xla(torch.cos, cache=True)(torch.zeros(1)).item() == 1
