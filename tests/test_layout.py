@@ -11,7 +11,7 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "dynaxla"
 MODULES = sorted(PACKAGE.rglob("*.py"))
 LAYERS = [
-    {"errors", "options", "events", "settings", "bounded_json", "pacing", "locks"},
+    {"errors", "options", "events", "settings", "bounded_json", "files", "pacing", "locks"},
     {"compat"},
     {"ir"},
     {"hlo"},

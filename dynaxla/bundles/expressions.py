@@ -18,12 +18,6 @@ def encode_floats(item: Any) -> Any:
     return {"float": str(item)} if isinstance(item, float) and not math.isfinite(item) else item
 
 
-def holds_encoded_floats(item: Any) -> bool:
-    if isinstance(item, dict):
-        return isinstance(item.get("float"), str) or any(map(holds_encoded_floats, item.values()))
-    return isinstance(item, list) and any(map(holds_encoded_floats, item))
-
-
 def constant(item: Any) -> Any:
     return float(item["float"]) if isinstance(item, dict) else item
 

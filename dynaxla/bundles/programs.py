@@ -20,7 +20,7 @@ _MAX_PROGRAMS = 512
 
 
 def without_folders(text: str, node: Node) -> str:
-    """A bundle travels, and the exporter's folders are nobody's business."""
+    """A bundle is shared, so its messages name source files without their folders."""
     folder = os.path.dirname(node.source.partition(".py:")[0])
     return text.replace(folder + os.sep, "") if folder else text
 

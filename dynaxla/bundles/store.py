@@ -4,28 +4,54 @@ import hashlib
 import json
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import safetensors.torch
 import torch
 
-from dynaxla import bounded_json, options
+from dynaxla import bounded_json, files, options
 from dynaxla.bundles.errors import BundleError
-from dynaxla.bundles.expressions import encode_floats, holds_encoded_floats
+from dynaxla.bundles.expressions import encode_floats
 
 FORMAT = "dynaxla-bundle"
 VERSION = 2
-"""Version 2 added floats that are not finite. A bundle without any is written as version 1."""
+"""Version 2 added floats that are not finite."""
 SIGNATURE = "signature.json"
 WEIGHTS = "weights.safetensors"
 _OUR_FILES = re.compile(r"signature\.json|weights\.safetensors|program-\d+\.mlirbc")
+MAX_SIGNATURE_MIB, MAX_PROGRAM_MIB = 256, 2048
 
 Signature = dict[str, Any]
 Contents = tuple[Signature, dict[str, bytes], dict[str, torch.Tensor]]
+
+
+class _Program(msgspec.Struct):
+    file: str
+    buckets: dict[str, int]
+    sizes: list[str]
+    checks: list[dict[str, str]]
+
+
+class _Outline(msgspec.Struct):
+    """The fields that a call reads. docs/export.md describes them."""
+
+    version: int
+    files: dict[str, str]
+    name: str
+    positional: list[list[Any]]
+    keywords: list[list[Any]]
+    returns: int | dict[str, list[Any]]
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]]
+    writes: list[dict[str, Any]]
+    operands: list[dict[str, Any]]
+    sizes: dict[str, dict[str, Any]]
+    conditions: list[Any]
+    programs: list[_Program]
 
 
 def program_file(number: int) -> str:
@@ -42,28 +68,32 @@ def _own_digest(document: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def _fill(folder: Path, contents: Contents) -> None:
     signature, programs, weights = contents
+    folder.mkdir()
     for name, program in programs.items():
         (folder / name).write_bytes(program)
     safetensors.torch.save_file(weights, folder / WEIGHTS)
-    files = {name: _file_digest(folder / name) for name in (WEIGHTS, *programs)}
-    version = 2 if holds_encoded_floats(signature) else 1
-    document = {"format": FORMAT, "version": version, **signature, "files": files}
+    digests = {name: _file_digest(folder / name) for name in (WEIGHTS, *programs)}
+    document = {"format": FORMAT, "version": VERSION, **signature, "files": digests}
     document["sha256"] = _own_digest(document)
     (folder / SIGNATURE).write_text(json.dumps(document, indent=1, allow_nan=False) + "\n")
     # safetensors makes its file readable by the owner alone.
     shutil.copymode(folder / SIGNATURE, folder / WEIGHTS)
-    for path in (*folder.iterdir(), folder):
-        _flush(path)
+    # What could not be loaded must not replace what can.
+    for name in (SIGNATURE, *programs):
+        if problem := _too_large(folder / name):
+            raise BundleError(f"the bundle cannot be saved: {problem}")
+
+
+def _too_large(path: Path) -> str:
+    limit = MAX_SIGNATURE_MIB if path.name == SIGNATURE else MAX_PROGRAM_MIB
+    fits = path.stat().st_size <= limit << 20
+    return "" if fits else f"{path.name} is larger than the limit of {limit} MiB"
+
+
+def _document(folder: Path) -> Any:
+    return bounded_json.read(folder / SIGNATURE, FORMAT, MAX_SIGNATURE_MIB)
 
 
 def _check_replaceable(folder: Path) -> None:
@@ -71,7 +101,7 @@ def _check_replaceable(folder: Path) -> None:
         raise BundleError(f"{folder} is a file; a bundle is a folder, and replaces only a bundle")
     names = sorted(path.name for path in folder.iterdir())
     try:
-        ours = bounded_json.loads((folder / SIGNATURE).read_bytes())["format"] == FORMAT
+        ours = (folder / SIGNATURE).is_file() and _document(folder)["format"] == FORMAT
     except (OSError, ValueError, LookupError, TypeError):
         ours = False
     if foreign := [name for name in names if not (ours and _OUR_FILES.fullmatch(name))]:
@@ -90,23 +120,11 @@ def _folder(path: str | os.PathLike[str]) -> Path:
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
     folder = _folder(path).resolve()
-    replaces = folder.exists()
-    if replaces:
+    if folder.exists():
         _check_replaceable(folder)
-    stem = f".{folder.name}.{secrets.token_hex(4)}"
-    new, old = folder.with_name(f"{stem}.partial"), folder.with_name(f"{stem}.replaced")
-    new.mkdir(parents=True)
-    try:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(folder) as new:
         _fill(new, contents)
-        if replaces:
-            folder.rename(old)
-        new.rename(folder)
-    except BaseException:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
-        shutil.rmtree(new, ignore_errors=True)
-        raise
-    shutil.rmtree(old, ignore_errors=True)
 
 
 def _damaged(folder: Path, problem: str) -> BundleError:
@@ -118,7 +136,7 @@ def _read_signature(folder: Path) -> Signature:
         problem = f"it holds no {SIGNATURE}" if folder.is_dir() else "there is no such folder"
         raise BundleError(f"{folder} is not a bundle: {problem}")
     try:
-        document = bounded_json.loads((folder / SIGNATURE).read_bytes())
+        document = _document(folder)
     except ValueError as problem:
         raise _damaged(folder, f"{SIGNATURE} {problem}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -131,9 +149,13 @@ def _read_signature(folder: Path) -> Signature:
         )
     if document.get("sha256") != _own_digest(document):
         raise _damaged(folder, f"{SIGNATURE} does not match its checksum")
-    if not isinstance(document.get("files"), dict) or WEIGHTS not in document["files"]:
+    try:
+        outline = msgspec.convert(document, _Outline)
+    except msgspec.ValidationError as problem:
+        raise _damaged(folder, f"{SIGNATURE} is malformed ({problem})") from None
+    if not outline.programs or {WEIGHTS, *(p.file for p in outline.programs)} != {*outline.files}:
         raise _damaged(folder, f"{SIGNATURE} does not list its files")
-    # The first release wrote Python's Infinity and NaN, which its checksum covers as they are.
+    # Version 1 may hold Python's Infinity and NaN, which its checksum covers as they are.
     return encode_floats(document)
 
 
@@ -141,14 +163,25 @@ def read(path: str | os.PathLike[str]) -> Contents:
     options.check_limits()
     folder = _folder(path)
     document = _read_signature(folder)
-    for name, digest in document["files"].items():
+    digests = document["files"]
+    for name in digests:
         if not _OUR_FILES.fullmatch(name) or not (folder / name).is_file():
-            raise _damaged(folder, f"{name} is missing")
+            raise _damaged(folder, f"{name[:100]} is missing")
+        if name != WEIGHTS and (problem := _too_large(folder / name)):
+            raise _damaged(folder, problem)
+    try:
+        # This only maps the file, and refuses one whose size is not what its header says.
+        stored = safetensors.torch.load_file(folder / WEIGHTS)
+    except (safetensors.SafetensorError, RuntimeError, ValueError) as error:
+        raise _damaged(folder, f"{WEIGHTS} cannot be read ({error})") from None
+    for name, digest in digests.items():
         if _file_digest(folder / name) != digest:
             raise _damaged(folder, f"{name} does not match its checksum")
-    programs = {name: (folder / name).read_bytes() for name in document["files"] if name != WEIGHTS}
+    for spec in document["operands"] + document["writes"]:
+        if "weight" in spec and str(spec["weight"]) not in stored:
+            raise _damaged(folder, f"{WEIGHTS} lacks {spec['weight']}")
+    programs = {name: (folder / name).read_bytes() for name in digests if name != WEIGHTS}
     # A copy is aligned, so XLA reads it in place, and it does not depend on the file any more.
-    stored = safetensors.torch.load_file(folder / WEIGHTS)
     weights = {name: tensor.clone() for name, tensor in stored.items()}
     envelope = ("format", "version", "files", "sha256")
     return {key: item for key, item in document.items() if key not in envelope}, programs, weights

@@ -4,12 +4,12 @@ magic | version | SHA-256 of the rest | three lengths | JSON header | zlib Stabl
 """
 
 import hashlib
+import io
 import json
 import struct
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import BinaryIO
 
 import msgspec
 
@@ -21,7 +21,10 @@ _MAGIC = b"dynaxla\0"
 _PREAMBLE = struct.Struct("<8sI32s")
 _LENGTHS = struct.Struct("<IQQ")
 _START = _PREAMBLE.size + _LENGTHS.size
-_MAX_HEADER_BYTES = 1 << 26
+_MAX_HEADER_BYTES = 2 << 20
+_CHUNK = 1 << 20
+
+Read = Callable[[int], bytes]
 
 
 class Damaged(Exception):
@@ -65,15 +68,19 @@ def encode(entry: Entry) -> bytes:
     return _PREAMBLE.pack(_MAGIC, VERSION, hashlib.sha256(body).digest()) + body
 
 
-def _checksum(data: bytes) -> bytes:
-    if len(data) < _START:
+def _start(read: Read) -> tuple[bytes, tuple[int, ...], bytes]:
+    """The checksum, the three lengths and the header's text."""
+    if len(start := read(_START)) < _START:
         raise Damaged("it is cut short")
-    magic, version, checksum = _PREAMBLE.unpack_from(data)
+    magic, version, checksum = _PREAMBLE.unpack_from(start)
     if magic != _MAGIC:
         raise Damaged("it does not begin like an entry")
     if version != VERSION:
         raise Damaged(f"it has format {version}, and this dynaxla reads format {VERSION}")
-    return checksum
+    lengths = _LENGTHS.unpack_from(start, _PREAMBLE.size)
+    if lengths[0] > _MAX_HEADER_BYTES:
+        raise Damaged(f"its header is larger than {_MAX_HEADER_BYTES >> 20} MiB")
+    return checksum, lengths, read(lengths[0])
 
 
 def _header(text: bytes) -> Header:
@@ -88,22 +95,32 @@ def _header(text: bytes) -> Header:
     raise Damaged("its header is unreadable")
 
 
-def decode(data: bytes, key: str) -> Entry:
-    """XLA crashes or miscomputes on damaged code, so nothing is returned unchecked."""
-    if _checksum(data) != hashlib.sha256(memoryview(data)[_PREAMBLE.size :]).digest():
-        raise Damaged("its checksum does not match")
-    header_length, text_length, _ = _LENGTHS.unpack_from(data, _PREAMBLE.size)
-    text_start = _START + header_length
-    header = _header(data[_START:text_start])
+def peek(read: Read) -> Header:
+    """The header alone, for listings. The checksum is not tested."""
+    return _header(_start(read)[2])
+
+
+def check(read: Read, key: str, size: int, only_header: bool = False) -> Header:
+    """Test an entry of `size` bytes, holding little of it in memory at a time."""
+    checksum, lengths, text = _start(read)
+    if _START + sum(lengths) != size:
+        raise Damaged(f"it has {size} bytes, and should have {_START + sum(lengths)}")
+    header = _header(text)
     if key_of(header.parts) != key:
         raise Damaged("it holds another key's executable")
-    code_start = text_start + text_length
-    return Entry(header, data[text_start:code_start], data[code_start:])
+    if not only_header:
+        digest, left = hashlib.sha256(_LENGTHS.pack(*lengths) + text), sum(lengths[1:])
+        while left and (chunk := read(min(left, _CHUNK))):
+            digest.update(chunk)
+            left -= len(chunk)
+        if left or read(1) or digest.digest() != checksum:
+            raise Damaged("its checksum does not match")
+    return header
 
 
-def peek(file: BinaryIO) -> Header:
-    """The header alone, for listings. The checksum is not tested."""
-    start = file.read(_START)
-    _checksum(start)
-    length = _LENGTHS.unpack_from(start, _PREAMBLE.size)[0]
-    return _header(file.read(min(length, _MAX_HEADER_BYTES)))
+def decode(data: bytes, key: str) -> Entry:
+    """XLA crashes or miscomputes on damaged code, so nothing is returned unchecked."""
+    header = check(io.BytesIO(data).read, key, len(data))
+    header_length, text_length, _ = _LENGTHS.unpack_from(data, _PREAMBLE.size)
+    code_start = _START + header_length + text_length
+    return Entry(header, data[_START + header_length : code_start], data[code_start:])

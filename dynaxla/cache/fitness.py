@@ -25,7 +25,7 @@ def _machines() -> list[dict[str, str]]:
 
 
 def objection(header: Header) -> str:
-    """Empty if there is none."""
+    """Why the entry is of no use here; empty if it may be."""
     differences = [
         [
             f"another {_NOUNS.get(part, f'version of {part}')} "

@@ -8,16 +8,17 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
-from dynaxla.cache import entry, folder
+from dynaxla.cache import entry
 from dynaxla.cache.entry import Damaged, Entry, Header
+from dynaxla.files import TEMPORARY_SUFFIX, Untrusted, require_private, write_atomically
 
 _SUFFIX = ".dxla"
 _ENTRY = re.compile(r"[0-9a-f]{64}" + re.escape(_SUFFIX))
-_TEMPORARY = re.compile(r"[0-9a-f]{64}\.[0-9a-f]+" + re.escape(folder.TEMPORARY_SUFFIX))
+_TEMPORARY = re.compile(r"[\w-]+\.[0-9a-f]{12}" + re.escape(TEMPORARY_SUFFIX))
 _ABANDONED_SECONDS = 3600
 # Other processes write too, so our own tally of the folder's size goes stale.
 _WRITES_BETWEEN_SCANS = 32
@@ -39,33 +40,44 @@ class Store:
         return self.root / f"{key}{_SUFFIX}"
 
     def require_private(self) -> None:
-        folder.require_private(self.root, self.root.stat())
+        require_private(self.root, self.root.stat())
+
+    @contextlib.contextmanager
+    def _open(self, key: str) -> Iterator[tuple[IO[bytes], int]]:
+        """The file and its size."""
+        with open(self.path(key), "rb") as file:
+            try:
+                require_private(self.path(key), status := os.fstat(file.fileno()))
+            except Untrusted as exposed:
+                raise Damaged(str(exposed)) from None
+            yield file, status.st_size
+
+    def check(self, key: str) -> None:
+        with self._open(key) as (file, size):
+            entry.check(file.read, key, size)
+
+    def read(self, key: str) -> Entry:
+        """This does not count as a use."""
+        with self._open(key) as (file, size):
+            entry.check(file.read, key, size, only_header=True)
+            file.seek(0)
+            return entry.decode(file.read(size), key)
 
     def load(self, key: str) -> Entry | None:
-        """The entry, fit to be run. Raises `Damaged`, `folder.Untrusted` or another OSError."""
-        path = self.path(key)
+        """The entry, fit to be run. Raises `Damaged`, `Untrusted` or another OSError."""
         try:
             self.require_private()
-            with open(path, "rb") as file:
-                try:
-                    folder.require_private(path, os.fstat(file.fileno()))
-                except folder.Untrusted as exposed:
-                    raise Damaged(str(exposed)) from None
-                found = entry.decode(file.read(), key)
+            found = self.read(key)
         except FileNotFoundError:
             return None
         with contextlib.suppress(OSError):
-            os.utime(path)
+            os.utime(self.path(key))
         return found
-
-    def read(self, key: str) -> Entry:
-        """The entry, for looking at; this does not count as a use."""
-        return entry.decode(self.path(key).read_bytes(), key)
 
     def peek(self, key: str) -> Header | None:
         try:
             with open(f"{self.root}{os.sep}{key}{_SUFFIX}", "rb", buffering=0) as file:
-                return entry.peek(file)
+                return entry.peek(file.read)
         except (OSError, Damaged):
             return None
 
@@ -75,7 +87,7 @@ class Store:
             return
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.require_private()
-        folder.write_atomically(self.path(key), data)
+        write_atomically(self.path(key), data)
         self._tally += len(data)
         self._writes_until_scan -= 1
         if self._tally > limit or self._writes_until_scan < 0:

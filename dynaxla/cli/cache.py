@@ -1,6 +1,8 @@
 """``dynaxla cache``."""
 
 import re
+import signal
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -23,16 +25,18 @@ from dynaxla.cli.output import (
     table,
 )
 from dynaxla.diagnostics.text import counted
+from dynaxla.files import Untrusted
 
 _KEY_SHOWN = 12
-_SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 7 * 86400}
 
 
 def _duration(text: str) -> float:
-    found = re.fullmatch(r"(\d+(?:\.\d*)?)\s*([a-z]+)", text.strip().lower())
-    if not found or found[2] not in _SECONDS:
-        raise ValueError("expected a time such as 12h or 30d")
-    return float(found[1]) * _SECONDS[found[2]]
+    if found := re.fullmatch(r"(\d*\.?\d+)\s*([a-z]+?)s?", text.strip().lower()):
+        for unit, seconds in _SECONDS.items():
+            if unit.startswith(found[2]) and not found[0].endswith("ms"):
+                return float(found[1]) * seconds
+    raise ValueError("expected a time such as 12h or 30d")
 
 
 def _size(text: str) -> int:
@@ -158,8 +162,7 @@ def verify(remove: bool, as_json: bool) -> None:
     files, damaged, exposed = store.files(), {}, ""
     for file in files:
         try:
-            folder.require_private(store.path(file.key), store.path(file.key).stat())
-            store.read(file.key)
+            store.check(file.key)
         except FileNotFoundError:
             continue
         except (Damaged, OSError) as damage:
@@ -167,7 +170,7 @@ def verify(remove: bool, as_json: bool) -> None:
     try:
         if store.root.exists():
             store.require_private()
-    except folder.Untrusted as error:
+    except Untrusted as error:
         exposed = f"nothing is loaded from here, because {error}"
     if remove:
         store.remove(damaged)
@@ -214,10 +217,16 @@ def _print_outcome(verb: str, outcome: archive.Outcome, as_json: bool) -> None:
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @json_option
 def export(file: Path, as_json: bool) -> None:
-    """Write every sound entry to FILE, for `dynaxla cache import` on another machine."""
-    if not file.name or (file.exists() and not file.is_file()):
-        raise Failure(f"{file} is not a plain file")
-    _print_outcome("exported", archive.pack(_store(), file), as_json)
+    """Write every sound entry to FILE, for `dynaxla cache import` on another machine.
+
+    FILE is new, or an earlier archive. An empty cache is an error.
+    """
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        outcome = archive.pack(_store(), file)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    _print_outcome("exported", outcome, as_json)
 
 
 @cache.command(name="import")
@@ -230,7 +239,7 @@ def import_(file: Path, as_json: bool) -> None:
     """
 
     def objection(header: Header) -> str:
-        from dynaxla.cache import fitness  # Takes seconds, and a damaged file has no need of it.
+        from dynaxla.cache import fitness  # Imports torch, so only once the file is checked.
 
         return fitness.objection(header)
 

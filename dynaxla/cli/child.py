@@ -15,7 +15,7 @@ from dynaxla.diagnostics.recorder import Recorder
 
 
 def _profile_from_first_graph(path: Path) -> None:
-    """The program may have settings to make before torch is imported."""
+    """The profiler imports torch, and the program may have variables to set before that."""
     stack, pid = contextlib.ExitStack(), os.getpid()
 
     def start(_graph: object) -> None:

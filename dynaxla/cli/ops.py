@@ -10,7 +10,7 @@ from dynaxla.cli.output import Failure, json_option, print_json, say, table
 
 
 def _import(module: str) -> None:
-    # The command's own folder is on the path, where `python` would have the current one.
+    # `python` would search the current folder; an installed command does not.
     sys.path.insert(0, "")
     try:
         if module.endswith(".py"):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import click
 
+from dynaxla import files
 from dynaxla.cache import folder
 from dynaxla.cli.output import json_option, print_json, say, short_path
 from dynaxla.diagnostics import report as reports
@@ -31,7 +32,7 @@ def _wait(command: list[str]) -> int:
     with subprocess.Popen(command, close_fds=False) as child:
 
         def pass_on(number: int, _frame: object) -> None:
-            """We stay, to save the report. A terminal sends Ctrl-C to the child by itself."""
+            """Outlive the child, to save its report. A terminal sends it Ctrl-C already."""
             if number != signal.SIGINT or not any(map(os.isatty, (0, 1, 2))):
                 child.send_signal(number)
 
@@ -49,39 +50,42 @@ def _record(kind: str, command: list[str], profiled: bool) -> tuple[Report, Prof
     with tempfile.TemporaryDirectory(prefix="dynaxla-") as scratch:
         path = Path(scratch, "report.json")
         profile, timings = Profile(), Path(scratch, "profile.json")
-        files = str(path), str(timings) if profiled else ""
-        status = _wait([sys.executable, "-P", "-m", "dynaxla.cli.child", *files, kind, *command])
+        outputs = str(path), str(timings) if profiled else ""
+        status = _wait([sys.executable, "-P", "-m", "dynaxla.cli.child", *outputs, kind, *command])
         with contextlib.suppress(OSError, ValueError):
             profile = Profile.load(timings)
         with contextlib.suppress(reports.UnreadableReport):
             report = reports.load(path)
-    report.command, report.started, report.exit_status = command, started, status
+    report.command, report.started, report.exit_status = command[:1], started, status
     return report, profile
 
 
-def _save(report: Report, also_to: Path | None) -> Iterator[str]:
+def _save(report: Report, profile: Profile, copy: Path | None, trace: Path | None) -> Iterator[str]:
     """Yields what went wrong: the program's exit status matters more than its report."""
     data = reports.dumps(report)
     try:
         last = last_report()
         last.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.write_atomically(last, data)
+        files.write_atomically(last, data)
     except OSError as error:
         yield f"the report could not be saved in the cache folder: {error}"
-    if also_to:
+    for path in filter(None, (copy, trace)):
         try:
-            also_to.parent.mkdir(parents=True, exist_ok=True)
-            also_to.write_bytes(data)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with files.create_private(path) as file:
+                file.write(data if path is copy else profile.chrome_trace())
         except OSError as error:
-            yield f"the report could not be saved as {also_to}: {error.strerror}"
+            yield f"{path} could not be saved: {error.strerror}"
 
 
-def _save_trace(profile: Profile, path: Path) -> Iterator[str]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        profile.export_chrome_trace(path)
-    except OSError as error:
-        yield f"the trace could not be saved as {path}: {error.strerror}"
+def _check_replaceable(path: Path | None, option: str, marker: str) -> None:
+    """`--report train.py data.csv`, which lacks the report's name, must not replace train.py."""
+    if path and path.is_file() and path.stat().st_size:
+        with open(path, "rb") as file:
+            start = file.read(64)
+        if not start.startswith(b"{") or f'"{marker}"'.encode() not in start:
+            message = f"{short_path(str(path))!r} exists and is no {option[2:]}; name another file"
+            raise click.BadParameter(message, param_hint=option)
 
 
 def _some(lines: list[str]) -> list[str]:
@@ -153,14 +157,11 @@ def run(
         raise click.NoSuchOption(program)
     if not as_module and not os.path.exists(program):
         raise click.BadParameter(f"{program!r} does not exist", param_hint="PROGRAM")
-    for option, path in (("--report", report_path), ("--trace", trace_path)):
-        if path and path.suffix == ".py":
-            message = f"{short_path(str(path))!r} is a program; name a JSON file"
-            raise click.BadParameter(message, param_hint=option)
+    _check_replaceable(report_path, "--report", reports.FORMAT)
+    _check_replaceable(trace_path, "--trace", "traceEvents")
     profiled = profiled or trace_path is not None
     report, profile = _record("module" if as_module else "script", [program, *args], profiled)
-    problems = list(_save(report, report_path))
-    problems += _save_trace(profile, trace_path) if trace_path else ()
+    problems = list(_save(report, profile, report_path, trace_path))
     if as_json:
         timed = {name: getattr(profile, name) for name in ("seconds", "shares", "lines", "ops")}
         extra = {"problems": problems, "profile": timed} if profiled else {"problems": problems}

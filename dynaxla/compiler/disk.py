@@ -13,6 +13,7 @@ from dynaxla.cache.entry import Damaged, Entry, Header
 from dynaxla.cache.store import Store
 from dynaxla.compat import artifacts
 from dynaxla.errors import DynaxlaWarning
+from dynaxla.files import require_private
 from dynaxla.options import Options, cache_size_limit, warn_once
 
 _HEADERS_SEARCHED = 2000
@@ -63,7 +64,7 @@ class Disk:
         for path in artifacts.delivered(key):
             try:
                 for place in (path, *path.parents[:3]):
-                    folder.require_private(place, place.lstat(), trust_own_group=True)
+                    require_private(place, place.lstat(), trust_own_group=True)
                 data = path.read_bytes()
                 entry.decode(data, key)
             except (OSError, Damaged):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dynaxla import events, locks
-from dynaxla.cache.folder import write_atomically
 from dynaxla.diagnostics import report
+from dynaxla.files import write_atomically
 
 if TYPE_CHECKING:
     from dynaxla.compiler.records import GraphRecord

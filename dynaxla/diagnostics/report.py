@@ -11,6 +11,7 @@ from dynaxla import bounded_json
 FORMAT = "dynaxla-report"
 VERSION = 2
 """Each field that version 1 lacks has a default."""
+MAX_MIB = 512
 
 
 class UnreadableReport(Exception):
@@ -112,6 +113,7 @@ class Report:
     failure: str = ""
     """If graphs were received but there is none above: the error of the last."""
     command: list[str] = field(default_factory=list)
+    """The program. Its arguments may hold secrets, so only reports up to 0.2.0 have them."""
     started: float = 0.0
     exit_status: int = 0
     other_seconds: float = 0.0
@@ -122,29 +124,20 @@ def dumps(report: Report) -> bytes:
     return json.dumps({"format": FORMAT, "version": VERSION, **vars(report)}, default=vars).encode()
 
 
-def _decode(path: Path, data: bytes) -> Report:
-    try:
-        document = bounded_json.loads(data)
-    except ValueError as problem:
-        raise _damaged(path, f"it {problem}") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise UnreadableReport(f"{path} is not a report of `dynaxla run`")
-    if (version := document.get("version")) not in range(1, VERSION + 1):
-        raise UnreadableReport(f"{path} has format {version}; this dynaxla reads up to {VERSION}")
-    try:
-        return msgspec.convert(document, Report)
-    except msgspec.ValidationError as problem:
-        raise _damaged(path, str(problem)) from None
-
-
-def _damaged(path: Path, problem: str) -> UnreadableReport:
-    return UnreadableReport(f"the report {path} is damaged: {problem}; run the program again")
-
-
 def load(path: Path) -> Report:
     try:
-        return _decode(path, path.read_bytes())
+        document = bounded_json.read(path, FORMAT, MAX_MIB)
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise UnreadableReport(f"{path} is not a report of `dynaxla run`")
+        if (version := document.get("version")) not in range(1, VERSION + 1):
+            shown = f"{path} has format {version!s:.20}"
+            raise UnreadableReport(f"{shown}; this dynaxla reads up to {VERSION}")
+        return msgspec.convert(document, Report)
     except FileNotFoundError:
         raise UnreadableReport(f"no report at {path}; `dynaxla run SCRIPT` makes one") from None
     except OSError as error:
         raise UnreadableReport(f"cannot read the report {path}: {error.strerror}") from None
+    except msgspec.ValidationError as problem:
+        raise UnreadableReport(f"the report {path} is damaged: {problem}") from None
+    except ValueError as problem:
+        raise UnreadableReport(f"cannot read the report {path}: it {problem}") from None

@@ -15,6 +15,7 @@ import torch
 import dynaxla
 from dynaxla.compat.operators import Operator
 from dynaxla.errors import DynaxlaError
+from dynaxla.files import create_private
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Graph, Node, Plan, TensorType, Var
 from dynaxla.options import Options
@@ -125,7 +126,8 @@ def _inputs(case: Case, path: Path) -> str:
     saved = io.BytesIO()
     torch.save([x.detach() if isinstance(x, torch.Tensor) else x for x in case.inputs], saved)
     if saved.tell() > _EMBEDDED_BYTES:
-        path.with_suffix(".pt").write_bytes(saved.getvalue())
+        with create_private(path.with_suffix(".pt")) as file:
+            file.write(saved.getvalue())
         return 'torch.load(Path(__file__).with_suffix(".pt"))'
     encoded = "\n".join(textwrap.wrap(base64.b64encode(saved.getvalue()).decode(), 100))
     return f'torch.load(io.BytesIO(base64.b64decode("""\n{encoded}\n""")))'

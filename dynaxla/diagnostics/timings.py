@@ -89,9 +89,12 @@ class Profile:
             self.timings, lambda timing: (timing.source, timing.backward), lambda n: n[0] or n[1]
         )
 
+    def chrome_trace(self) -> bytes:
+        return json.dumps({"traceEvents": self.trace_events}).encode()
+
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Save a timeline for Perfetto or ``chrome://tracing``."""
-        Path(path).write_text(json.dumps({"traceEvents": self.trace_events}))
+        Path(path).write_bytes(self.chrome_trace())
 
     def _rows(
         self, timings: list[Timing], names: dict[str, Callable[[Timing], str]]

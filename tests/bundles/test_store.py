@@ -1,3 +1,4 @@
+import fcntl
 import functools
 import json
 import math
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 
 import dynaxla
+from dynaxla.bundles import store
 
 VERSION_1 = Path(__file__).parent / "version-1"
 """Written by the first release. It is never regenerated: every later release must run it."""
@@ -52,6 +54,17 @@ def test_a_bundle_of_version_1_with_infinity_still_runs(tmp_path):
         torch.testing.assert_close(bundle(x, -math.inf), (x * 2, math.inf))
 
 
+def test_a_bundle_of_version_2_still_runs():
+    """Written by 0.2.0, and never regenerated."""
+    path = VERSION_1.with_name("version-2")
+    assert strictly_read(path)["version"] == 2
+    bundle, table = dynaxla.load(path), torch.arange(8.0).view(4, 2)
+    for rows in (torch.tensor([3, 1]), torch.arange(7) % 4):
+        torch.testing.assert_close(bundle(rows, -math.inf), (table[rows] * 2, math.inf))
+    with pytest.raises(IndexError):
+        bundle(torch.tensor([4, 0]), -math.inf)
+
+
 def test_a_signature_is_json_whatever_its_constants(folder, tmp_path):
     def fill(x, low, missing):
         return x.clamp(min=low).where(x > 0, missing), math.inf, -math.inf, "inf"
@@ -69,9 +82,8 @@ def test_a_signature_is_json_whatever_its_constants(folder, tmp_path):
             bundle(x, math.inf, math.nan)
         with pytest.raises(dynaxla.DynaxlaError, match="missing was fixed at nan"):
             bundle(x, -math.inf, 0.0)
-    # The first release can still read what needs nothing newer.
     dynaxla.load(folder).save(folder)
-    assert strictly_read(folder)["version"] == 1
+    assert strictly_read(folder)["version"] == 2
 
 
 @pytest.mark.parametrize("depth", [256, 900, 100_000])
@@ -169,3 +181,62 @@ def test_saving_replaces_a_bundle_and_nothing_else(folder, tmp_path):
     assert sorted(contents(folder)) == ["program-0.mlirbc", "signature.json", "weights.safetensors"]
     assert os.listdir(tmp_path) == ["bundle"]
     torch.testing.assert_close(dynaxla.load(folder)(torch.ones(2)), torch.ones(2).tanh())
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("signature.json", "limit of 256 MiB"),
+        ("program-0.mlirbc", "limit of 2048 MiB"),
+        ("weights.safetensors", "cannot be read"),
+    ],
+)
+def test_a_huge_file_is_refused_unread(folder, name, cause):
+    os.truncate(folder / name, 3 << 30)  # Sparse.
+    with pytest.raises(dynaxla.DynaxlaError, match=f"damaged: {name} .*{cause}"):
+        dynaxla.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"version": "2"}, "malformed.*version"),
+        ({"inputs": None}, "malformed.*inputs"),
+        ({"programs": []}, "does not list its files"),
+        ({"files": {"weights.safetensors": ""}}, "does not list its files"),
+        ({"operands": [{"weight": "absent"}]}, "lacks absent"),
+    ],
+)
+def test_an_odd_signature_with_the_right_checksum_is_refused(folder, change, cause):
+    document = strictly_read(folder) | change
+    document["sha256"] = store._own_digest(document)
+    (folder / "signature.json").write_text(json.dumps(document))
+    with pytest.raises(dynaxla.DynaxlaError, match=cause):
+        dynaxla.load(folder)
+
+
+def test_a_bad_limit_is_named_on_loading(monkeypatch):
+    monkeypatch.setenv("DYNAXLA_POOL_SIZE", "lots")
+    with pytest.raises(dynaxla.OptionError, match="DYNAXLA_POOL_SIZE must be"):
+        dynaxla.load(VERSION_1)
+
+
+def test_saving_works_where_only_writable_files_can_be_synced(folder, monkeypatch):
+    """As on Windows."""
+    synced = []
+
+    def fsync(descriptor):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+            raise OSError(9, "Bad file descriptor")
+        synced.append(descriptor)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    dynaxla.load(folder).save(folder)
+    assert len(synced) == len(contents(folder)) and dynaxla.load(folder)
+
+
+def test_saving_keeps_a_folder_private_and_removes_what_a_killed_save_left(folder, tmp_path):
+    (tmp_path / ".bundle.abcd1234.dxla-tmp").mkdir(0o700)
+    folder.chmod(0o700)
+    dynaxla.load(folder).save(folder)
+    assert os.listdir(tmp_path) == ["bundle"] and folder.stat().st_mode & 0o777 == 0o700

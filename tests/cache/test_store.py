@@ -10,7 +10,8 @@ import time
 
 import pytest
 
-from dynaxla.cache import entry, folder
+from dynaxla import files
+from dynaxla.cache import entry
 from dynaxla.cache.entry import Damaged, Entry, Header
 from dynaxla.cache.store import Store
 
@@ -73,9 +74,9 @@ def test_a_folder_that_others_can_write_to_is_not_used(store, mode):
     key, data = made_up(1)
     store.save(key, data, ROOMY)
     store.root.chmod(mode)
-    with pytest.raises(folder.Untrusted):
+    with pytest.raises(files.Untrusted):
         store.load(key)
-    with pytest.raises(folder.Untrusted):
+    with pytest.raises(files.Untrusted):
         store.save(key, data, ROOMY)
 
 
@@ -89,8 +90,8 @@ def test_a_file_that_others_can_write_to_is_not_loaded(store):
 
 def test_a_folder_of_another_user_is_not_trusted(tmp_path):
     theirs = os.stat_result((0o40700, 0, 0, 0, os.geteuid() + 1, 0, 0, 0, 0, 0))
-    with pytest.raises(folder.Untrusted, match="another user"):
-        folder.require_private(tmp_path, theirs)
+    with pytest.raises(files.Untrusted, match="another user"):
+        files.require_private(tmp_path, theirs)
 
 
 def test_the_least_recently_used_entries_go_first(store):

@@ -5,6 +5,7 @@ import signal
 import struct
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -147,6 +148,63 @@ def test_a_missing_or_damaged_report_gets_one_line(tmp_path, content):
     for name in ("guards", "recompiles"):
         [line] = command(name, str(path), status=1).splitlines()
         assert str(path) in line
+
+
+@pytest.mark.parametrize(
+    ("start", "cause"), [(b"", "does not begin as"), (b'{"format": "dynaxla-report"', "512 MiB")]
+)
+def test_a_huge_report_is_refused_unread(tmp_path, start, cause):
+    (path := tmp_path / "report.json").write_bytes(start)
+    os.truncate(path, 3 << 30)  # Sparse.
+    assert cause in command("guards", str(path), status=1)
+
+
+def test_a_report_with_too_many_values_is_refused_unparsed(tmp_path):
+    path = tmp_path / "report.json"
+    path.write_bytes(b'{"format": "dynaxla-report", "graphs": [' + b"[]," * 8_000_000)
+    assert "limit of 16,000,000 values" in command("guards", str(path), status=1)
+
+
+def test_a_report_of_version_2_opens_whole():
+    """Written by 0.2.0, and never regenerated."""
+    path = Path(__file__).parent / "version-2" / "report.json"
+    stored, read = json.loads(path.read_text()), json.loads(report.dumps(report.load(path)))
+    assert stored["version"] == 2 and stored["command"] == ["train.py", "--epochs", "2"]
+
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(holds(new[key], item) for key, item in old.items() if key != "version")
+        return (
+            all(map(holds, new, old)) and len(new) == len(old) if type(old) is list else new == old
+        )
+
+    assert holds(read, stored)
+    assert "asked for by dynaxla.warmup" in command("recompiles", "--check", str(path))
+    assert "axis 0 of x: bucket 8" in command("guards", str(path))
+
+
+def test_run_stores_no_arguments_and_replaces_only_its_own_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("empty.py").write_text("")
+    Path("config.json").write_text('{"mine": 1}')
+    for option in ("--report", "--trace"):
+        assert "exists and is no" in command("run", option, "config.json", "empty.py", status=2)
+    assert Path("config.json").read_text() == '{"mine": 1}'
+    for _ in range(2):
+        command("run", "--report", "r.json", "--trace", "t.json", "empty.py", "--token", "secret")
+    for path in (Path("r.json"), Path("t.json"), last_report()):
+        assert "secret" not in path.read_text() and path.stat().st_mode & 0o777 == 0o600
+    assert report.load(Path("r.json")).command == ["empty.py"]
+
+
+@pytest.mark.parametrize("typed", ["120s", "2m", "2 mins", "2 Minutes", "120 secs", "120 seconds"])
+def test_a_duration_as_people_type_it(typed):
+    store = Store(folder.location())
+    for age in (100, 140):
+        store.save(*(made := made_up(age)), 1 << 20)
+        os.utime(store.path(made[0]), (time.time() - age,) * 2)
+    assert as_json("cache", "prune", "--unused-for", typed)["removed"] == 1
+    command("cache", "prune", "--unused-for", "2 months", status=2)
 
 
 def test_files_of_the_first_release_open_list_and_prune():
