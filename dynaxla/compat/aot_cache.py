@@ -11,39 +11,35 @@ import pickle
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch._functorch import config
+from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
 from torch._guards import TracingContext
+from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
 from dynaxla.compat import assumptions
 from dynaxla.compat.artifacts import torch_cache_folder
 from dynaxla.compat.operators import is_custom
+from dynaxla.files import Untrusted, require_private
+from dynaxla.options import warn_once
 
-try:
-    from torch._functorch import config
-    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
-    from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
-    from torch._inductor.output_code import OutputCode
-except ImportError:
-    _AVAILABLE = False
-    OutputCode = object  # type: ignore[assignment, misc]
-else:
-    # The backward graph must be planned while these are in force, or nothing is saved.
-    _SETTINGS = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
-    _AVAILABLE = all(hasattr(config, name) for name in _SETTINGS)
-
+# The backward graph must be planned while these are in force, or nothing is saved.
+_SETTINGS = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)
 _FREE_BYTES_NEEDED = 64 << 20
 
 _link: ContextVar[Callable[[Any], Any]] = ContextVar("link")
 
 Restore = Callable[[Any, list[Any]], Any]
-"""Links a plan, given also what it assumes of sizes, where Dynamo has skipped the backend.
+"""Links a plan, given its assumptions about sizes, when torch's precompile has loaded it.
 
-That is torch's precompile. It is pickled with the plan.
+Dynamo then skips the backend, so this function is pickled with the plan.
 """
 
 
@@ -99,23 +95,68 @@ def _shape_env() -> Any:
 
 def obstacle(module: GraphModule, example_inputs: Sequence[Any]) -> str:
     """Why the graph must be traced anew; empty if it need not be."""
-    try:
-        return _obstacle_in_torch() or _obstacle_in_graph(module) or _obstacle_in(example_inputs)
-    except AttributeError as missing:
-        return f"this torch lacks a hook: {missing}"
+    return _obstacle_in_torch() or _obstacle_in_graph(module) or _obstacle_in(example_inputs)
 
 
 def _obstacle_in_torch() -> str:
-    if not _AVAILABLE or _shape_env() is None:
-        return "this torch offers no such cache here"
+    if _shape_env() is None:
+        return "the graph does not come from Dynamo"
     if not config.enable_autograd_cache:
         return "torch's settings turn its cache off"
     folder = torch_cache_folder()
     if not folder or not os.access(folder, os.W_OK):
         return "torch's cache folder is read-only"
+    if exposed := _exposure(folder):
+        return exposed
     if shutil.disk_usage(folder).free < _FREE_BYTES_NEEDED:
         return "the disk of torch's cache folder is full"
     return ""
+
+
+def _exposure(*places: Path) -> str:
+    """Why another user could have put a pickle there; empty if none could."""
+    try:
+        for place in places:
+            with contextlib.suppress(FileNotFoundError):
+                require_private(place, place.lstat(), trust_own_group=True)
+    except Untrusted as exposed:
+        warn_once(
+            f"dynaxla cannot use torch's cache of traced graphs, so the next process will trace "
+            f"again: {exposed}. TORCHINDUCTOR_CACHE_DIR names another folder."
+        )
+        return str(exposed)
+    return ""
+
+
+@contextlib.contextmanager
+def _in_private_folders() -> Iterator[None]:
+    """torch unpickles whatever lies in a key's folder, and makes that readable by everyone."""
+    hook = "_get_tmp_dir_for_key"
+    original, located = vars(AOTAutogradCache)[hook], getattr(AOTAutogradCache, hook)
+    folders: set[Path] = set()
+
+    def checked(key: str) -> str:
+        folder = Path(located(key))
+        if _link.get(None) is not None:  # Otherwise the caller is another thread's backend.
+            folder.parent.mkdir(mode=0o755, exist_ok=True)
+            if not (exposed := _exposure(folder.parent)):
+                folder.mkdir(mode=0o700, exist_ok=True)
+            if exposed := exposed or _exposure(folder) or _exposure(*folder.iterdir()):
+                raise BypassAOTAutogradCache(exposed)
+            with contextlib.suppress(OSError):  # `load_cache_artifacts` may have made it.
+                folder.chmod(0o700)
+            folders.add(folder)
+        return str(folder)
+
+    setattr(AOTAutogradCache, hook, staticmethod(checked))
+    try:
+        yield
+    finally:
+        setattr(AOTAutogradCache, hook, original)
+        for folder in folders:
+            with contextlib.suppress(OSError):
+                for file in folder.glob("[!.]*"):
+                    file.chmod(0o600)
 
 
 def _obstacle_in_graph(module: GraphModule) -> str:
@@ -198,7 +239,11 @@ def serving(
     full_tag = f"{torch.compiler.config.cache_key_tag}:dynaxla:{facts}"
     token = _link.set(link)
     try:
-        with config.patch(_SETTINGS), torch.compiler.config.patch(cache_key_tag=full_tag):  # type: ignore[attr-defined]
+        with (
+            config.patch(_SETTINGS),
+            torch.compiler.config.patch(cache_key_tag=full_tag),  # type: ignore[attr-defined]
+            _in_private_folders(),
+        ):
             yield cacheable
     finally:
         _link.reset(token)

@@ -5,8 +5,10 @@ loads one before anything has imported dynaxla. So ours travel as AOTAutograd's 
 unpacks to a folder named by the key and never reads unless that key is its own.
 """
 
-import contextlib
 from pathlib import Path
+
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch.compiler._cache import CacheArtifactManager
 
 _TYPE = "aot_autograd"
 _PREFIX = "dynaxla-"
@@ -38,21 +40,16 @@ class _FileArtifact:
 
 
 def offer(key: str, path: Path) -> None:
-    with contextlib.suppress(ImportError, AttributeError):
-        from torch.compiler._cache import CacheArtifactManager
-
-        artifact = _FileArtifact(key, path)
-        if artifact not in CacheArtifactManager._seen_artifacts:
-            CacheArtifactManager._seen_artifacts.add(artifact)  # type: ignore[arg-type]
-            CacheArtifactManager._new_cache_artifacts[_TYPE].append(artifact)  # type: ignore[arg-type]
+    artifact = _FileArtifact(key, path)
+    if artifact not in CacheArtifactManager._seen_artifacts:
+        CacheArtifactManager._seen_artifacts.add(artifact)  # type: ignore[arg-type]
+        CacheArtifactManager._new_cache_artifacts[_TYPE].append(artifact)  # type: ignore[arg-type]
 
 
 def torch_cache_folder() -> Path | None:
     try:
-        from torch._inductor.runtime.cache_dir_utils import cache_dir
-
         return Path(cache_dir())
-    except (ImportError, OSError):
+    except OSError:
         return None
 
 

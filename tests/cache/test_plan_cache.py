@@ -1,5 +1,9 @@
 """Plans in AOTAutograd's cache: a hit must behave as tracing again would."""
 
+import os
+import pickle
+import stat
+
 import pytest
 import sympy
 import torch
@@ -206,3 +210,29 @@ def test_errors_name_the_line_where_the_code_is_now(tmp_path):
         with pytest.raises(IndexError, match=f"moving.py:{line}"):
             on_xla(scope["pick"])(X, torch.tensor([5]))
     assert dynaxla.stats().disk_hits == 1
+
+
+def test_only_the_owner_can_read_a_plan(tmp_path):
+    on_xla(torch.sin)(X)
+    [plan] = tmp_path.glob("torch-cache/aotautograd/*/*")
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (plan, plan.parent)] == [0o600, 0o700]
+
+
+@pytest.mark.parametrize("fault", ["can write", "another user"])
+@pytest.mark.parametrize("levels_up", range(4))
+def test_no_plan_is_unpickled_from_where_another_user_can_write(
+    tmp_path, monkeypatch, levels_up, fault
+):
+    if fault == "another user" and os.geteuid():
+        pytest.skip("only root can give a file away")
+    on_xla(torch.sin)(X)
+    [plan] = tmp_path.glob("torch-cache/aotautograd/*/*")
+    place = [plan, *plan.parents][levels_up]
+    os.chown(place, 4321, -1) if fault == "another user" else place.chmod(0o777)
+    stored, loads, unpickled = plan.read_bytes(), pickle.loads, []
+    monkeypatch.setattr(pickle, "loads", lambda data: unpickled.append(data) or loads(data))
+    restart()
+    with pytest.warns(dynaxla.DynaxlaWarning, match=fault) as caught:
+        torch.testing.assert_close(on_xla(torch.sin)(X), X.sin())
+    assert len(caught) == 1 and stored not in unpickled and hits() == 0
+    assert list(plan.parent.iterdir()) == [plan] and plan.read_bytes() == stored
