@@ -2,6 +2,7 @@
 
 import errno
 import os
+import platform
 import warnings
 
 import pytest
@@ -178,3 +179,18 @@ def test_delivered_artifacts_are_checked_like_any_entry(monkeypatch, tmp_path):
     delivered.parent.chmod(0o700)
     delivered.write_bytes(delivered.read_bytes()[:-1])
     assert afresh() == (1, 0)
+
+
+def test_without_cpuinfo_the_key_names_the_processor_and_not_the_host(monkeypatch):
+    def absent(*_, **__):
+        raise FileNotFoundError
+
+    def facts(name, capabilities):
+        monkeypatch.setattr(platform, "node", lambda: name)
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+        return host._facts.__wrapped__()
+
+    monkeypatch.setattr(host, "open", absent, raising=False)
+    m1 = {"cpu_name": "Apple M1", "neon": True, "bf16": False, "num_logical_cores": 8}
+    assert facts("one", m1) == facts("other", m1 | {"num_logical_cores": 4})
+    assert facts("one", m1) != facts("one", m1 | {"bf16": True})

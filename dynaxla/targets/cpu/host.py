@@ -4,6 +4,8 @@ import functools
 import hashlib
 import platform
 
+import torch
+
 _FIELDS = ("model name", "flags", "Features", "CPU part")
 
 
@@ -19,8 +21,10 @@ def _facts() -> dict[str, str]:
                 if name in _FIELDS:
                     facts[name] = value
     except OSError:
-        # With the features unknown, code is safe only on the machine that compiled it.
-        facts = {"model name": platform.processor(), "host": platform.node()}
+        # macOS and Windows. Sizes of caches and counts of cores do not change the code.
+        found = torch.cpu.get_capabilities()
+        features = " ".join(sorted(name for name, value in found.items() if value is True))
+        facts = {"model name": found.get("cpu_name") or platform.processor(), "flags": features}
     return facts
 
 
