@@ -19,10 +19,13 @@ from dynaxla.interop.programs import Program, to_numpy
 from dynaxla.interop.tracing import DOUBLES, JAX_TYPES, LONGS, TORCH_TYPES, ArrayType, Types
 from dynaxla.portable.modules import Record, as_module
 
+
+def _flatten(record: Record) -> tuple[Any, Any]:
+    return tuple(record.values()), tuple(record)
+
+
 jax.tree_util.register_pytree_node(
-    Record,
-    lambda record: (tuple(record.values()), tuple(record)),
-    lambda keys, values: Record(zip(keys, values, strict=True)),
+    Record, _flatten, lambda keys, values: Record(zip(keys, values, strict=True))
 )
 
 

@@ -216,6 +216,7 @@ def test_dtypes_survive_and_the_users_settings_do_not_matter():
         jax.default_prng_impl("rbg"),
         jax.numpy_rank_promotion("raise"),
         jax.disable_jit(),
+        jax.set_mesh(jax.make_mesh((1,), ("x",))),
     ):
         close(on_xla(model)(x, half, ids, double), want)
         assert jax.config.jax_enable_x64

@@ -1,5 +1,6 @@
 """torch modules inside JAX, against eager's values and gradients."""
 
+import collections
 import copy
 
 import jax
@@ -211,3 +212,9 @@ def test_an_update_that_cannot_be_kept_is_refused():
             pytest.raises(dynaxla.DynaxlaError, match=message),
         ):
             dynaxla.to_jax(layer, (torch.ones(1, 2),))
+
+
+def test_a_result_of_another_class_becomes_a_record():
+    _, apply = dynaxla.to_jax(lambda x: collections.OrderedDict(b=x + 1, a=x), (torch.ones(1),))
+    got = jax.jit(apply)({}, np.ones(1, np.float32))
+    assert (list(got), got.b.item(), got["b"].item(), got[1].item()) == (["b", "a"], 2, 2, 1)
