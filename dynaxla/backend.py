@@ -20,13 +20,13 @@ from dynaxla.settings import Settings
 # isort: split
 from dynaxla import events
 from dynaxla.cache import keys
-from dynaxla.compat import aot, aot_cache, assumptions, dynamo, fused_optimizers
+from dynaxla.compat import aot, aot_cache, assumptions, dynamo
 from dynaxla.compat.versions import naming_missing_hooks
 from dynaxla.compiler import background, disk, records
 from dynaxla.compiler.records import GraphRecord
 from dynaxla.diagnostics import recompiles, repro, unused
 from dynaxla.errors import CompilationError, DynaxlaError
-from dynaxla.frontend import integers, shard_globs
+from dynaxla.frontend import integers, optimizers, shard_globs
 from dynaxla.frontend import pipeline as frontend
 from dynaxla.frontend.decompositions import decompositions
 from dynaxla.frontend.importer import import_graph
@@ -42,7 +42,7 @@ _BACKWARD = " (backward)"
 
 unused.watch()
 with naming_missing_hooks():
-    fused_optimizers.allow_in_graphs()
+    optimizers.install()
 
 
 @events.noting_failure()

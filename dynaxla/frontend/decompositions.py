@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dynaxla.compat.operators import is_operator, operator_of, torch_decompositions
 from dynaxla.compat.symbolic import check_index
+from dynaxla.frontend import optimizers
 from dynaxla.frontend.shape_corrections import TRACING_CORRECTIONS
 from dynaxla.lowering import all_rules  # noqa: F401
 from dynaxla.lowering.arguments import aten
@@ -114,6 +115,7 @@ def _of_aten() -> dict[Any, Callable[..., Any]]:
     return (
         table
         | TRACING_CORRECTIONS
+        | optimizers.DECOMPOSITIONS
         | {
             aten._trilinear.default: _trilinear,
             aten.bincount.default: _bincount,

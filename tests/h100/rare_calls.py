@@ -67,12 +67,6 @@ def scaled_mm_v2(a, b, scale):
     return aten._scaled_mm_v2(a, b, [scale], [0], [], [scale], [0], [], None, torch.bfloat16)
 
 
-def optimizers(x, step):
-    settings = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "weight_decay": 0.1, "eps": 1e-8}
-    settings |= {"amsgrad": True, "maximize": False}
-    return [op(*[[x]] * 5, [step], **settings) for op in (aten._fused_adam, aten._fused_adamw)]
-
-
 def cross_entropy(x, target):
     loss, *saved = ops.cross_entropy(x, target, None, 1, -100)
     return ops.cross_entropy_backward(loss, x, target, None, 1, -100, *saved)
@@ -120,7 +114,6 @@ def calls():
         (aten.searchsorted.Scalar, rows, 0.5),
         (aten.true_divide.Scalar, x, 3),
         (aten.view.dtype, x, torch.int32),
-        (optimizers, x, one),
         *[(function, x, torch.arange(4)) for function in (cross_entropy, linear_cross_entropy)],
         (torch.unique, x),
         (torch.bincount, offsets),

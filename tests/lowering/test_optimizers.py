@@ -1,45 +1,86 @@
-"""Fused optimizers run on XLA."""
+"""The steps of `torch.optim` run on XLA, and give eager's parameters and states."""
+
+import math
 
 import pytest
 import torch
+from torch import optim
 from torch.testing import assert_close
 
 import dynaxla
 from tests.helpers import on_xla
 
-OPTIMIZERS = [
-    (torch.optim.AdamW, {"amsgrad": True}),
-    (torch.optim.Adam, {"weight_decay": 0.1, "maximize": True, "lr": torch.tensor(0.05)}),
-    (torch.optim.SGD, {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
-    (torch.optim.Adagrad, {"lr_decay": 0.1, "weight_decay": 0.1}),
-]
+SLOW_TO_FORGET = {"betas": (0.9, 0.999999)}
+FUSED, FOREACH, SCALED = {"fused": True}, {"foreach": True}, {"fused": True, "scaled": True}
+OPTIMIZERS = {
+    "adamw": (optim.AdamW, SLOW_TO_FORGET),
+    "fused adamw": (optim.AdamW, FUSED | SLOW_TO_FORGET | {"amsgrad": True}),
+    "fused sgd": (optim.SGD, FUSED | {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+    "scaled adagrad": (optim.Adagrad, SCALED | {"lr_decay": 0.1, "weight_decay": 0.1}),
+}
+RARER = {
+    "foreach adam": (optim.Adam, FOREACH | {"weight_decay": 0.1, "maximize": True, "eps": 0.0}),
+    "scaled adam": (optim.Adam, SCALED | {"weight_decay": 0.1, "lr": torch.tensor(0.05)}),
+    "scaled sgd": (optim.SGD, SCALED | {"momentum": 0.5, "dampening": 0.2, "maximize": True}),
+    "nadam": (optim.NAdam, SLOW_TO_FORGET),
+    "foreach nadam": (optim.NAdam, FOREACH | SLOW_TO_FORGET),
+    "radam": (optim.RAdam, SLOW_TO_FORGET),
+    "foreach radam": (optim.RAdam, FOREACH | SLOW_TO_FORGET),
+    "adamax": (optim.Adamax, {"betas": (0.999999, 0.9)}),
+    "foreach adamax": (optim.Adamax, FOREACH | {"betas": (0.999999, 0.9)}),
+}
+SPECIAL = [0.0, -0.0, 1e-10, 1e19, math.inf, -math.inf, math.nan]
 
 
-@pytest.mark.parametrize("kind, options", OPTIMIZERS)
-def test_steps_match_eager(kind, options):
-    start = [torch.randn(5, 3), torch.randn(7)]
+def gradient(x):
+    """The special values keep their places, so that the other elements stay finite."""
+    grad = torch.randn_like(x)
+    if x.ndim == 1 and len(x):
+        grad[: len(SPECIAL)] = torch.tensor(SPECIAL)
+    return grad
+
+
+@pytest.mark.parametrize(
+    "name", [*OPTIMIZERS, *(pytest.param(name, marks=pytest.mark.slow) for name in RARER)]
+)
+def test_steps_match_eager(name):
+    """A warm-up starts at a rate of zero, and an embedding's unused rows have no gradient."""
+    kind, options = (OPTIMIZERS | RARER)[name]
+    options = {"lr": 0.1, **options}
+    is_scaled = options.pop("scaled", False)
+    start = [torch.randn(12), torch.randn(3, 2).double(), torch.randn(0), torch.randn(())]
+    start += [torch.randn(2, 2).bfloat16()] if kind in (optim.Adam, optim.AdamW) else []
     ours, theirs = ([torch.nn.Parameter(x.clone()) for x in start] for _ in range(2))
-    optimizers = [kind(p, **{"lr": 0.1, **options}, fused=True) for p in (ours, theirs)]
-    step = torch.compile(optimizers[0].step, backend="dynaxla", options={"fallback": "error"})
-    for rate in (0.1, 0.2, 0.3, 0.4, 0.5):
-        for group in (o.param_groups[0] for o in optimizers if "lr" not in options):
-            group["lr"] = rate
+    optimizers = [kind(parameters, **options) for parameters in (ours, theirs)]
+    step = on_xla(optimizers[0].step, fullgraph=False)
+    for index, rate in enumerate((0.0, 0.1, 0.2, 0.0, 0.3, 0.4, 0.5)):
+        for optimizer in optimizers:
+            if isinstance(options["lr"], float):
+                optimizer.param_groups[0]["lr"] = rate
+            if is_scaled:
+                optimizer.grad_scale = torch.tensor(8.0)
+                optimizer.found_inf = torch.tensor(float(index == 2))
         for a, b in zip(ours, theirs, strict=True):
-            a.grad = torch.randn_like(a)
+            a.grad = gradient(a)
             b.grad = a.grad.clone()
         step()
         optimizers[1].step()
-    # Traced, as for any backend, Adam works out its bias correction in float32.
-    assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
-    assert dynaxla.stats().executions >= 4 and dynaxla.stats().graphs <= 3
+        got, want = (
+            [(x, x.grad, optimizer.state[x]) for x in optimizer.param_groups[0]["params"]]
+            for optimizer in optimizers
+        )
+        assert_close(got, want, equal_nan=True)
+    assert dynaxla.stats().executions >= 7 and dynaxla.stats().graphs <= 3
 
 
-def test_other_backends_keep_torchs_kernel():
+@pytest.mark.parametrize("fused", [False, True])
+def test_other_backends_keep_torchs_step(fused):
     parameter, graphs = torch.nn.Parameter(torch.ones(3)), []
     parameter.grad = torch.ones(3)
-    optimizer = torch.optim.AdamW([parameter], fused=True)
+    optimizer = torch.optim.AdamW([parameter], fused=fused)
     torch.compile(optimizer.step, backend=lambda graph, _: graphs.append(graph.code) or graph)()
-    assert "fused" not in "".join(graphs) and (parameter < 1).all()
+    code = "".join(graphs)
+    assert ("exp_avg" in code) != fused and (parameter < 1).all()
 
 
 def test_the_kernel_itself_with_a_loss_scale():
