@@ -7,7 +7,6 @@ bound to a "place", the main thread included. A new thread starts with its creat
 import contextlib
 import ctypes
 import os
-import sys
 from collections.abc import Iterator
 
 # It loads its OpenMP runtime globally, if it has one.
@@ -15,7 +14,7 @@ import torch  # noqa: F401
 
 _BIND_PRIMARY = 2
 
-process = ctypes.CDLL(None) if sys.platform == "linux" else None
+process = ctypes.CDLL(None) if hasattr(os, "sched_getaffinity") else None
 
 
 def _places() -> tuple[set[int], set[int]]:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -178,6 +179,12 @@ def test_a_child_can_take_a_lock_that_another_thread_held_at_the_fork(make):
             os._exit(not lock.acquire(blocking=False))
         assert os.waitpid(child, 0)[1] == 0
         assert not lock.acquire(blocking=False)
+
+
+def test_every_lock_comes_from_dynaxla_locks():
+    sources = Path(dynaxla.__file__).parent.rglob("*.py")
+    makers = [path.name for path in sources if re.search(r"\bR?Lock\(", path.read_text())]
+    assert makers == ["locks.py"]
 
 
 WITH_JAX = """
