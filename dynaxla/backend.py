@@ -103,7 +103,7 @@ class _Planner:
         self.graph = graph
         self.input_names = input_names
         self.forward_symbols: dict[str, SymbolInfo] = {}
-        self.settings = Settings.traced()
+        self.settings = Settings.traced(kernels=graph.options.kernels == "auto")
         self.ran = self.has_backward = False
         self.first_program: Program | None = None
 

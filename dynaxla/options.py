@@ -43,6 +43,7 @@ class Options:
     random: Literal["xla", "eager"] = "xla"
     functionalize: bool = True
     freeze: bool = False
+    kernels: Literal["auto", "xla"] = "auto"
     max_autotune: bool = False
     xla_flags: tuple[tuple[str, bool | int | float | str], ...] = ()
     verify: bool = False
@@ -262,6 +263,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "random": _one_of("xla", "eager"),
     "functionalize": _flag,
     "freeze": _flag,
+    "kernels": _one_of("auto", "xla"),
     "max_autotune": _flag,
     "xla_flags": _xla_flags,
     "verify": _flag,

@@ -21,11 +21,14 @@ class Settings:
     """Fixed for a process, as by ATEN_CPU_CAPABILITY. It decides how torch packs int4 weights."""
     fused_attention: bool = False
     """The target has a library's attention kernel, and may use it."""
+    kernels: bool = False
+    """The module may call machine code of ours, which only a process with dynaxla has."""
 
     @staticmethod
-    def traced() -> "Settings":
+    def traced(kernels: bool = False) -> "Settings":
         """What Dynamo guards, and so holds for a graph's life. Its target adds the rest."""
-        return Settings(torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled())
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        return Settings(torch.get_default_dtype(), deterministic, kernels=kernels)
 
     def __str__(self) -> str:
         return " ".join(f"{name}={value}" for name, value in vars(self).items())

@@ -14,6 +14,7 @@ LAYERS = [
     {"errors", "options", "events", "settings", "bounded_json", "files", "pacing", "locks"},
     {"compat"},
     {"ir"},
+    {"kernels"},
     {"hlo"},
     {"lowering"},
     {"targets"},
@@ -67,6 +68,12 @@ def test_interop_and_bundles_do_not_know_each_other():
 def test_builder_knows_nothing_of_torch():
     names = {name for path in MODULES if part_of(path) == "hlo" for name in imports(path)}
     assert not [name for name in names if name.startswith(("torch", "jax", "dynaxla.compat"))]
+
+
+def test_kernels_know_neither_torch_nor_stablehlo():
+    names = {name for path in MODULES if part_of(path) == "kernels" for name in imports(path)}
+    allowed = ("dynaxla.kernels", "dynaxla.compat.ffi", "dynaxla.locks")
+    assert all(n.startswith(allowed) for n in names if n.startswith(("torch", "jax", "dynaxla")))
 
 
 def is_private(name):

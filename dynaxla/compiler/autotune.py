@@ -16,6 +16,7 @@ from dynaxla.compiler.disk import Disk
 from dynaxla.compiler.executables import Executable
 from dynaxla.devices import Device
 from dynaxla.hlo import Value
+from dynaxla.kernels import library
 from dynaxla.lowering.context import building, settings
 from dynaxla.lowering.promotion import TORCH_TYPES
 from dynaxla.lowering.tuning import Form
@@ -97,5 +98,6 @@ class Autotuner:
                 hlo_pass(builder.main)
             module = hlo.Module("candidate", builder.main)
         flags = self.target.flags_for(module, dict(self.flags))
+        library.provide(module.kernels)
         loaded = xla.compile_module(self.device.handle, module.text, flags)
         return Executable(module.name, self.device, loaded)

@@ -10,14 +10,15 @@ from typing import Any
 from dynaxla import devices, events, hlo, targets
 from dynaxla.cache import entry, keys
 from dynaxla.cache.entry import Entry, Header
-from dynaxla.compat import serialized, xla
-from dynaxla.compiler import disk, executables
+from dynaxla.compat import xla
+from dynaxla.compiler import disk, executables, linking
 from dynaxla.compiler.autotune import Autotuner
 from dynaxla.compiler.executables import Executable
 from dynaxla.compiler.records import ExecutableRecord, Variant
 from dynaxla.devices import Device
 from dynaxla.errors import CompilationError, OptionError
 from dynaxla.ir.plan import Segment
+from dynaxla.kernels import library
 from dynaxla.lowering import tuning
 from dynaxla.lowering.segment import node_at
 from dynaxla.options import Options
@@ -76,7 +77,7 @@ class ExecutableBuilder:
         found, record.miss = cache.load(record.key)
         if found:
             try:
-                loaded = serialized.load(device.handle, found.code, flags)
+                loaded = linking.load(device.handle, found.code, flags)
             except Exception as error:
                 record.miss = f"XLA could not load the entry: {error}"
             else:
@@ -90,7 +91,7 @@ class ExecutableBuilder:
         if not is_keyed_by_module and keys.may_have_foreign_rules(segment):
             return loaded, module.checks
         try:
-            code = serialized.dump(device.handle, loaded)
+            code = linking.dump(device.handle, loaded, module)
         except Exception as error:
             record.miss = f"XLA cannot store this executable: {error}"
         else:
@@ -125,6 +126,7 @@ class ExecutableBuilder:
         self, module: hlo.Module, variant: Variant, device: Device
     ) -> xla.LoadedExecutable:
         segment, flags = self.segment, self.target.flags_for(module, self._flags(variant))
+        library.provide(module.kernels)
         try:
             loaded = xla.compile_module(device.handle, module.text, flags)
         except Exception as error:

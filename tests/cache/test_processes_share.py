@@ -9,9 +9,13 @@ PROGRAM = """
 import json, os, pathlib, sys
 import torch, torch._dynamo
 
+LAYER = torch.linspace(0, 0.01, 128 * 128).view(128, 128)
+
 def step(x, w):
     # LAPACK must be initialized even in a process that lowers nothing.
-    return (x @ w).tanh().sum() + torch.det(w + torch.eye(4))
+    # So must a kernel of ours be loaded, from the entry alone.
+    wide = torch.nn.functional.linear(x.repeat(1, 32), LAYER).mean()
+    return (x @ w).tanh().sum() * wide + torch.det(w + torch.eye(4))
 
 def work():
     w = torch.full((4, 4), 0.1, requires_grad=True)
@@ -22,6 +26,9 @@ def work():
         torch.testing.assert_close(*grads)
     import dynaxla
     traced = torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_miss"]
+    from dynaxla.kernels import library
+    assert library._loaded or not library.best_tile()
+    assert sys.argv[1] == "race" or not library._named
     os.write(1, (json.dumps(vars(dynaxla.stats()) | {"traced": traced}) + "\\n").encode())
 
 archive = pathlib.Path("archive")

@@ -35,7 +35,8 @@ def test_any_rows_with_weights_in_either_order(dtype, stored, has_instructions, 
     # Small integers, so that every form is exact.
     xs = [torch.randint(-2, 3, (rows, 203)).to(dtype) for rows in ROWS]
     xs[1][0, 0] = torch.nan
-    check(products, xs, torch.randint(-2, 3, (150, 203)).to(stored), rtol=0, atol=0)
+    weight = torch.randint(-2, 3, (150, 203)).to(stored)
+    check(products, xs, weight, options={"kernels": "xla"}, rtol=0, atol=0)
 
 
 def test_a_maximum_after_a_product_keeps_nan():
@@ -73,7 +74,9 @@ def test_the_library_gets_narrow_factors_also_from_the_disk_cache(dtype, name, m
     a, b = (torch.randint(-1, 2, shape).to(dtype) for shape in [(64, 128), (128, 256)])
     for disk_hits in (0, 1):
         torch._dynamo.reset()
-        fast = on_xla(lambda a, b: torch._int_mm(a, b) if dtype is torch.int8 else a @ b)
+        fast = on_xla(
+            lambda a, b: torch._int_mm(a, b) if dtype is torch.int8 else a @ b, kernels="xla"
+        )
         assert torch.equal(fast(a, b).float(), a.float() @ b.float())
         assert dynaxla.stats().disk_hits == disk_hits
         text = latest_executable().hlo_modules()[0].to_string()

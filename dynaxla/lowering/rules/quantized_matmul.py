@@ -60,6 +60,15 @@ def _int4_blocks(x: Value, packed: Value, scales: Value, width: int, neighbours:
     return hlo.reshape(hlo.stack(products, pair_axis), [rows, outputs])
 
 
+@hlo.overridable
+def leading_int4_blocks(
+    x: Value, packed: Value, scales: Value, count: int, width: int, neighbours: bool
+) -> Value:
+    """The product with the first `count` outputs, which are whole blocks."""
+    packed, scales = hlo.narrow(packed, 0, 0, count), hlo.narrow(scales, 1, 0, count)
+    return _int4_blocks(x, packed, scales, width, neighbours)
+
+
 @rule("aten._weight_int4pack_mm_for_cpu.default")
 def int4_weight_matmul(op: Op, x: Value, packed: Value, group_size: int, scales: Value) -> Value:
     outputs, inputs, group_size = int(packed.shape[0]), int(x.shape[1]), int(group_size)
@@ -72,20 +81,13 @@ def int4_weight_matmul(op: Op, x: Value, packed: Value, group_size: int, scales:
         "its operands do not fit the packed format",
     )
     width, neighbours = int4_packing()
-    rest = outputs % width
-    # A last, narrower block always pairs neighbours.
-    runs = [(0, outputs - rest, width, neighbours), (outputs - rest, rest, rest, True)]
-    products = [
-        _int4_blocks(
-            x,
-            hlo.narrow(packed, 0, start, count),
-            hlo.narrow(scales, 1, start, count),
-            block,
-            paired,
-        )
-        for start, count, block, paired in runs
-        if count
-    ]
+    rest, products = outputs % width, []
+    if whole := outputs - rest:
+        products.append(leading_int4_blocks(x, packed, scales, whole, width, neighbours))
+    if rest:
+        # A last, narrower block always pairs neighbours.
+        packed, scales = hlo.narrow(packed, 0, whole, rest), hlo.narrow(scales, 1, whole, rest)
+        products.append(_int4_blocks(x, packed, scales, rest, True))
     return hlo.concatenate(products, 1)
 
 

@@ -25,6 +25,10 @@ def free_letters(equation: Equation, letters: str) -> list[str]:
     return [letter for letter in letters if letter not in equation.batch + equation.summed]
 
 
+def volume(x: Value, letters: str, chosen: list[str]) -> int:
+    return math.prod(x.extent[letters.index(letter)] for letter in chosen)
+
+
 def minor_letter(x: Value, letters: str) -> str:
     """The axis that is contiguous in memory, looking through a transpose."""
     stored = x.op.attributes.get("permutation", range(x.ndim))
@@ -32,14 +36,14 @@ def minor_letter(x: Value, letters: str) -> str:
     return letters[max(long, key=stored.__getitem__)] if long else ""
 
 
-def _grouped(x: Value, letters: str, *groups: list[str]) -> Value:
+def grouped(x: Value, letters: str, *groups: list[str]) -> Value:
     """With one axis for each group of letters."""
     extent = dict(zip(letters, x.extent, strict=True))
     x = dots.arranged(x, letters, [letter for group in groups for letter in group])
     return static.reshape(x, [math.prod(extent[letter] for letter in group) for group in groups])
 
 
-def _ungrouped(product: Value, letters: list[str], equation: Equation, a: Value, b: Value) -> Value:
+def ungrouped(product: Value, letters: list[str], equation: Equation, a: Value, b: Value) -> Value:
     extent = dict(zip(equation.left + equation.right, a.extent + b.extent, strict=True))
     product = static.reshape(product, [extent[letter] for letter in letters])
     return dots.arranged(product, letters, equation.output)
@@ -50,7 +54,7 @@ def _as_matrices(x: Value, letters: str, equation: Equation, name: str) -> tuple
     groups = {"b": equation.batch, "k": equation.summed, name: free_letters(equation, letters)}
     order = "b" * bool(equation.batch)
     order += f"k{name}" if minor_letter(x, letters) in groups[name] else f"{name}k"
-    return _grouped(x, letters, *(groups[key] for key in order)), order
+    return grouped(x, letters, *(groups[key] for key in order)), order
 
 
 def _runs_on_one_thread(product: Value, length: int) -> bool:
@@ -75,7 +79,7 @@ def library_dot(equation: Equation, dtype: DType, factors: DType, a: Value, b: V
     if factors is dtype and dtype.is_float and _runs_on_one_thread(product, lhs.extent[-1]):
         # It does share out an elementwise op, and with that the dot which feeds it.
         product = product * hlo.barrier(hlo.constant(1, dtype))[0]
-    return _ungrouped(stored(product), equation.product, equation, a, b)
+    return ungrouped(stored(product), equation.product, equation, a, b)
 
 
 def split_dot(equation: Equation, dtype: DType, run: int, a: Value, b: Value) -> Value:
@@ -85,31 +89,31 @@ def split_dot(equation: Equation, dtype: DType, run: int, a: Value, b: Value) ->
     """
     parts = []
     for x, letters in ((a, equation.left), (b, equation.right)):
-        rows = _grouped(x, letters, equation.summed, free_letters(equation, letters))
+        rows = grouped(x, letters, equation.summed, free_letters(equation, letters))
         parts.append(static.reshape(rows, [rows.extent[0] // run, run, rows.extent[1]]))
     partial = library_dot(Equation("bki", "bkj", "bij"), dtype, dtype, *parts)
     count, *result = partial.extent
     total = column_sums(static.reshape(partial, [1, count, math.prod(result)]))
-    return _ungrouped(total, equation.product, equation, a, b)
+    return ungrouped(total, equation.product, equation, a, b)
 
 
 def _small_operand(equation: Equation, dtype: DType, a: Value) -> Value:
     """[batch, rows, summed], computed once."""
     groups = equation.batch, free_letters(equation, equation.left), equation.summed
-    return stored(_grouped(hlo.convert(a, dtype), equation.left, *groups))
+    return stored(grouped(hlo.convert(a, dtype), equation.left, *groups))
 
 
 def row_sums(equation: Equation, dtype: DType, a: Value, b: Value) -> Value:
     """For a large `b` whose summed axis is minor: each row of it meets all of `a` at once."""
     columns = free_letters(equation, equation.right)
     small = _small_operand(equation, dtype, a)
-    large = _grouped(b, equation.right, equation.batch, columns, equation.summed)
+    large = grouped(b, equation.right, equation.batch, columns, equation.summed)
     terms = hlo.convert(hlo.unsqueeze(large, 2), dtype) * hlo.unsqueeze(small, 1)
     # An axis of length one can keep XLA from vectorizing this loop, or the next.
     terms = static.reshape(terms, [*(n for n in terms.extent[:3] if n > 1), terms.extent[3]])
     [sums] = hlo.barrier(reduce_buffer.portable(terms, [terms.ndim - 1], "add"))
     letters = equation.batch + columns + free_letters(equation, equation.left)
-    return _ungrouped(sums, letters, equation, a, b)
+    return ungrouped(sums, letters, equation, a, b)
 
 
 def scaled_rows(equation: Equation, dtype: DType, a: Value, b: Value) -> Value:
@@ -119,7 +123,7 @@ def scaled_rows(equation: Equation, dtype: DType, a: Value, b: Value) -> Value:
     """
     columns = free_letters(equation, equation.right)
     small = _small_operand(equation, dtype, a)
-    large = _grouped(b, equation.right, equation.batch, equation.summed, columns)
+    large = grouped(b, equation.right, equation.batch, equation.summed, columns)
     (batch, rows, length), width = small.extent, large.extent[2]
     step = length if length <= _UNROLLED_ROWS else _UNROLLED_ROWS
     parts = []
@@ -138,7 +142,7 @@ def scaled_rows(equation: Equation, dtype: DType, a: Value, b: Value) -> Value:
         ]
         partial = stored(sum(terms[1:], terms[0]))
         parts.append(column_sums(static.reshape(partial, [batch, count, rows * width])))
-    return _ungrouped(sum(parts[1:], parts[0]), equation.product, equation, a, b)
+    return ungrouped(sum(parts[1:], parts[0]), equation.product, equation, a, b)
 
 
 def column_sums(x: Value) -> Value:

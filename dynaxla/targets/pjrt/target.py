@@ -46,7 +46,7 @@ class Remote(Target):
         return self.compiler.precisions()
 
     def settings(self, traced: Settings, unguarded: Unguarded) -> Settings:
-        settings = self.compiler.settings(traced, unguarded)
+        settings = dataclasses.replace(self.compiler.settings(traced, unguarded), kernels=False)
         # The partitioner cannot split a library's call.
         return dataclasses.replace(settings, fused_attention=False) if self.mesh else settings
 

@@ -1,18 +1,19 @@
 """Which form a matrix product takes, by its shape, its dtypes and the processor."""
 
 import functools
-import math
 
 from dynaxla import hlo
 from dynaxla.hlo import DType, Value, dots
+from dynaxla.hlo.axes import merge
 from dynaxla.hlo.dots import Equation
 from dynaxla.hlo.rewriting import UNFUSED
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering import tuning
 from dynaxla.lowering.context import settings
 from dynaxla.lowering.rules import matmul
-from dynaxla.targets.cpu import host, products
+from dynaxla.targets.cpu import host, kernel_calls, kernel_products, products
 from dynaxla.targets.cpu.narrow import as_stored
-from dynaxla.targets.cpu.products import free_letters, minor_letter
+from dynaxla.targets.cpu.products import free_letters, minor_letter, volume
 
 # Up to here XLA's loops keep up with memory; from there on the library's arithmetic is faster.
 _LOOP_ROWS = 3
@@ -36,10 +37,6 @@ def contract(equation: str, a: Value, b: Value) -> Value:
     return hlo.einsum(equation, a, b, matmul.accumulator(a, b), exact)
 
 
-def _count(x: Value, letters: str, chosen: list[str]) -> int:
-    return math.prod(x.extent[letters.index(letter)] for letter in chosen)
-
-
 def _is_in_memory(x: Value) -> bool:
     """Or else XLA would have to compute and store it for the library."""
     while x.op.name in ("reshape", "transpose"):
@@ -49,8 +46,8 @@ def _is_in_memory(x: Value) -> bool:
 
 def _free_counts(equation: Equation, a: Value, b: Value) -> tuple[int, int]:
     left, right, _ = equation
-    rows = _count(a, left, free_letters(equation, left))
-    return rows, _count(b, right, free_letters(equation, right))
+    rows = volume(a, left, free_letters(equation, left))
+    return rows, volume(b, right, free_letters(equation, right))
 
 
 def _factor_type(equation: Equation, a: Value, b: Value, dtype: DType, exact: bool) -> DType:
@@ -75,24 +72,44 @@ def dot(equation: Equation, a: Value, b: Value, dtype: DType, exact: bool) -> Va
     if 0 in a.extent + b.extent:
         return hlo.full(shape, 0, dtype)
     a, b = as_stored(a).buffer, as_stored(b).buffer
-    forms = _forms(equation, a, b, dtype, _factor_type(equation, a, b, dtype, exact))
+    factors = _factor_type(equation, a, b, dtype, exact)
+    forms = _forms(equation, a, b, dtype, factors, dims)
     return tuning.choose(f"dot {equation} {dtype} {exact}", forms, a, b).labelled(shape)
 
 
 def _forms(
+    equation: Equation, a: Value, b: Value, dtype: DType, factors: DType, dims: dict[str, Dim]
+) -> dict[str, tuning.Form]:
+    """The best comes first. `dims` are the true sizes."""
+    left, right, output = equation
+    rows, columns = _free_counts(equation, a, b)
+    if rows > columns and columns <= _LOOP_ROWS_WITHOUT_COPY:
+        mirrored = _forms(Equation(right, left, output), b, a, dtype, factors, dims)
+        return {name: _swapped(form) for name, form in mirrored.items()}
+    forms, tile = _plain_forms(equation, a, b, dtype, factors), kernel_calls.tile()
+    if not tile or not kernel_products.can_multiply(tile, equation, a, b, dtype):
+        return forms
+    true_rows = merge(dims[letter] for letter in free_letters(equation, left))
+    forms["kernel"] = functools.partial(
+        kernel_products.multiply, tile, equation, factors, true_rows
+    )
+    # A loop computes the large operand as it goes, where the kernel would need it stored.
+    is_fused = "loop" in forms and not _is_in_memory(b)
+    wins = not is_fused and rows <= kernel_products.most_rows(tile, equation, a, b, factors)
+    return tuning.preferring("kernel", forms) if wins else forms
+
+
+def _plain_forms(
     equation: Equation, a: Value, b: Value, dtype: DType, factors: DType
 ) -> dict[str, tuning.Form]:
     left, right, output = equation
     mirrored = Equation(right, left, output)
     rows, columns = _free_counts(equation, a, b)
-    if rows > columns and columns <= _LOOP_ROWS_WITHOUT_COPY:
-        return {name: _swapped(f) for name, f in _forms(mirrored, b, a, dtype, factors).items()}
-
     forms: dict[str, tuning.Form] = {
         "dot": functools.partial(products.library_dot, equation, dtype, factors),
         "swapped dot": _swapped(functools.partial(products.library_dot, mirrored, dtype, factors)),
     }
-    length = _count(a, left, equation.summed)
+    length = volume(a, left, equation.summed)
     sums_minor = minor_letter(b, right) in equation.summed
     if rows <= _LOOP_ROWS_WITHOUT_COPY and not dtype.is_complex and length <= _LONGEST_LOOP_SUM:
         loop = products.row_sums if sums_minor and length > _TINY else products.scaled_rows

@@ -1,0 +1,11 @@
+"""Machine code for the CPU, generated with llvmlite and called from inside XLA's executables.
+
+A kernel is specialized for an instruction set and for dtypes. Sizes are an operand, so a process
+needs only a few kernels. Its work is cut into tasks that write apart from one another, and which
+thread runs a task changes no bit of the result.
+
+    tiles, formats          the tables: instruction sets, and how weights are stored
+    dots, panels            products with weights whose summed axis is minor, and major
+    code                    what kernels are written in
+    handler, library        sharing tasks among XLA's threads; compiling and loading
+"""

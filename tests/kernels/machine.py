@@ -1,0 +1,54 @@
+"""Run a kernel's tasks without XLA, on buffers that touch a page which cannot be read."""
+
+import ctypes
+import dataclasses
+import functools
+import mmap
+
+import torch
+
+from dynaxla.kernels import library, tiles
+
+DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "i8": torch.int8}
+_libc = ctypes.CDLL(None)
+
+
+def _on_this_cpu(tile):
+    """A foreign tile's sizes with this CPU's instructions, which tests all but LLVM's back end."""
+    own = tiles.runnable()[-1]
+    return dataclasses.replace(tile, architecture=own.architecture, features=own.features, dots={})
+
+
+TILES = [t if t in tiles.runnable() else _on_this_cpu(t) for t in tiles.TILES if tiles.runnable()]
+
+
+def fenced(tensor, at_end):
+    """A dense copy, whose last byte or else whose first is next to a forbidden page."""
+    page, size = mmap.PAGESIZE, tensor.numel() * tensor.itemsize
+    inside = -(-size // page) * page
+    memory = torch.frombuffer(mmap.mmap(-1, inside + 2 * page), dtype=torch.uint8)
+    for fence in (0, page + inside):
+        assert not _libc.mprotect(ctypes.c_void_p(memory.data_ptr() + fence), page, 0)
+    start = page + (inside - size if at_end else 0)
+    return memory[start : start + size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+@functools.cache
+def _linked(kernel):
+    engine = library.link(library.generate(kernel))
+    signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
+    return signature(engine.get_function_address("run_task")), engine
+
+
+def run(kernel, sizes, operands, results):
+    """`results` hold what a kernel finds there. Either order of tasks must give the same bits."""
+    outcomes = []
+    for at_end in (False, True):
+        buffers = [fenced(x, at_end) for x in (torch.tensor(sizes), *operands, *results)]
+        table = torch.tensor([x.data_ptr() for x in buffers])
+        for task in sorted(range(sizes.tasks), reverse=at_end):
+            _linked(kernel)[0](table.data_ptr(), task)
+        outcomes.append([x.clone() for x in buffers[-len(results) :]])
+    for a, b in zip(*outcomes, strict=True):
+        assert torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+    return outcomes[0]
