@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import dynaxla
-from tests.helpers import check, on_xla, value_and_grads
+from tests.helpers import check, on_xla, slow_except, value_and_grads
 
 CLASSES = 1024
 
@@ -48,7 +48,12 @@ def written_between(x, w, b, target):
     return F.cross_entropy(logits.view(-1, CLASSES), target.view(-1)) + x.sum()
 
 
-@pytest.mark.parametrize("loss", [flattened, shifted, classes_second, spelled_out, written_between])
+@pytest.mark.parametrize(
+    "loss",
+    slow_except(
+        [flattened, shifted, classes_second, spelled_out, written_between], flattened, shifted
+    ),
+)
 def test_the_logits_never_exist_whole(loss):
     inputs = operands()
     check(loss, *inputs, grad=True, rtol=1e-4, atol=1e-4)

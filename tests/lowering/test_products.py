@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import dynaxla
 from dynaxla.targets.cpu import host
-from tests.helpers import check, latest_executable, on_xla, temporary_bytes
+from tests.helpers import check, latest_executable, on_xla, slow_except, temporary_bytes
 
 ROWS = (1, 3, 7, 40)
 
@@ -19,7 +19,7 @@ def products(xs, weight):
     return [F.linear(x, wide) for x in xs], [x[:, :150] @ wide for x in xs], wide @ xs[0][0]
 
 
-@pytest.mark.parametrize("has_instructions", [False, True])
+@pytest.mark.parametrize("has_instructions", slow_except([False, True], False))
 @pytest.mark.parametrize(
     "dtype, stored",
     [

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import dynaxla
-from tests.helpers import assert_same, on_xla, value_and_grads
+from tests.helpers import assert_same, on_xla, slow_except, value_and_grads
 
 LAYERS = {
     "lstm": lambda: nn.LSTM(4, 5, bidirectional=True, batch_first=True),
@@ -23,7 +23,7 @@ def _dynamo_traces_rnns():
         yield
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", slow_except(LAYERS, "lstm"))
 def test_recurrent_layers_train(name):
     layer, x = LAYERS[name](), torch.randn(3, 2, 4)
     reference = copy.deepcopy(layer)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dynaxla.devices import Device
-from tests.helpers import assert_same, on_xla
+from tests.helpers import assert_same, on_xla, slow_except
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def uses(x):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("repeated", [(1,), (0, 1), (2,)])
+@pytest.mark.parametrize("repeated", slow_except([[1], [0, 1], [2]], [0, 1]))
 def test_only_distinct_elements_are_transferred(repeated, dynamic, transferred):
     fast = on_xla(uses, dynamic=dynamic)
     for shape, offset in (([5, 70, 60], 0), ([6, 90, 50], 3)):

@@ -26,6 +26,7 @@ def allocations(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_checkpointing_lowers_the_peak(allocations):
     def block(x, *weights):
         for weight in weights:

@@ -211,6 +211,7 @@ programs = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(programs, st.booleans(), st.booleans())
 def test_random_programs(program, transposed, functionalize):

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import assert_same, check, on_xla, value_and_grads
+from tests.helpers import assert_same, check, on_xla, slow_except, value_and_grads
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
@@ -17,7 +17,7 @@ def inputs(queries, keys, key_heads=2):
     return torch.randn(2, 4, queries, 8), *torch.randn(2, 2, key_heads, keys, 8)
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(21, 21), (9, 14), (14, 9)])
+@pytest.mark.parametrize(("queries", "keys"), slow_except([(21, 21), (9, 14), (14, 9)], (9, 14)))
 @pytest.mark.parametrize("causal", [False, True])
 def test_blocks_of_queries_with_grouped_heads(queries, keys, causal, small_blocks):
     def fn(q, k, v):
@@ -26,7 +26,9 @@ def test_blocks_of_queries_with_grouped_heads(queries, keys, causal, small_block
     check(fn, *inputs(queries, keys), grad=True, **CLOSE)
 
 
-@pytest.mark.parametrize("shape", [(9, 7), (2, 1, 1, 7), (1, 4, 9, 1), (2, 4, 9, 7)])
+@pytest.mark.parametrize(
+    "shape", slow_except([[9, 7], [2, 1, 1, 7], [1, 4, 9, 1], [2, 4, 9, 7]], [2, 1, 1, 7])
+)
 def test_blocks_with_a_mask_that_broadcasts(shape, small_blocks):
     mask = torch.randn(shape)
 
@@ -36,7 +38,7 @@ def test_blocks_with_a_mask_that_broadcasts(shape, small_blocks):
     check(fn, *inputs(9, 7), grad=True, **CLOSE)
 
 
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("causal", slow_except([False, True], False))
 def test_blocks_of_padded_queries(causal, small_blocks):
     def fn(q, k, v, keep):
         return F.scaled_dot_product_attention(q, k, v, None if causal else keep, is_causal=causal)

@@ -23,7 +23,10 @@ def step_growing(query, row, keys, values):
     return attend(query, keys, values), keys, values
 
 
-@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize(
+    "dtype, tolerance",
+    [(torch.float32, 1e-5), pytest.param(torch.bfloat16, 2e-2, marks=pytest.mark.slow)],
+)
 def test_a_growing_cache_is_read_where_the_last_step_left_it(dtype, tolerance, monkeypatch):
     fast, copies, allocate = on_xla(step_growing, buckets=[512, 1024]), [], transfer.allocate_padded
     monkeypatch.setattr(

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import dynaxla
-from tests.helpers import assert_same, fails_on_oldest_torch, on_xla, value_and_grads
+from tests.helpers import assert_same, fails_on_oldest_torch, on_xla, slow_except, value_and_grads
 
 VALUES = [0.1 + 0.037 * i for i in range(20)]
 USES = {
@@ -34,7 +34,7 @@ SPECIALIZED = fails_on_oldest_torch("specializes a float that is used only after
 @pytest.mark.parametrize(
     "use", [pytest.param(use, marks=SPECIALIZED) if use == "derived" else use for use in USES]
 )
-@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("training", slow_except([False, True], False))
 def test_twenty_values_need_two_graphs(use, training):
     fn, x, y = USES[use], torch.randn(3, 4), torch.rand(3, 4) + 0.5
     fast = on_xla(fn)
@@ -46,6 +46,10 @@ def test_twenty_values_need_two_graphs(use, training):
     assert dynaxla.stats().graphs == 2
     # Two backward graphs may be alike, and then share an executable through the disk cache.
     assert dynaxla.stats().xla_compiles + dynaxla.stats().disk_hits == (4 if training else 2)
+
+
+def test_the_gradient_follows_a_changing_float():
+    test_twenty_values_need_two_graphs("arithmetic", training=True)
 
 
 def test_floats_that_dynamo_specializes_are_never_stale():

@@ -12,6 +12,8 @@ import dynaxla
 from dynaxla.compiler.buckets import Ladder
 from tests.helpers import assert_same, on_xla
 
+pytestmark = pytest.mark.slow
+
 
 def small_bert(**changes):
     config = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -24,7 +26,6 @@ def assert_same_gradients(model, reference):
         torch.testing.assert_close(got.grad, want.grad, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @torch.no_grad()
 def test_bert_with_a_mask_over_eighteen_shapes(dtype):
@@ -42,7 +43,6 @@ def test_bert_with_a_mask_over_eighteen_shapes(dtype):
     assert dynaxla.stats().xla_compiles <= 6
 
 
-@pytest.mark.slow
 @torch.no_grad()
 def test_encoder_on_two_hundred_lengths():
     model = small_bert(num_hidden_layers=1)
@@ -57,7 +57,6 @@ def test_encoder_on_two_hundred_lengths():
     assert dynaxla.stats().xla_compiles == compiles
 
 
-@pytest.mark.slow
 @torch.no_grad()
 def test_six_layer_bert_pads_little(monkeypatch):
     """The ladder of the real model's segment, asked without running two hundred passes."""
@@ -79,7 +78,6 @@ def test_six_layer_bert_pads_little(monkeypatch):
     assert padded <= 1.15 * sum(lengths)
 
 
-@pytest.mark.slow
 def test_training_loop_on_fifty_lengths():
     config = transformers.GPT2Config(
         n_embd=64, n_layer=1, n_head=2, vocab_size=99, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0
@@ -97,7 +95,6 @@ def test_training_loop_on_fifty_lengths():
     assert dynaxla.stats().xla_compiles <= 16
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_generate_with_a_growing_cache(family):
     sizes = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 6, "vocab_size": 99}

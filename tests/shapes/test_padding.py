@@ -77,6 +77,7 @@ def test_one_executable_serves_all_sizes(name):
     assert dynaxla.stats().xla_compiles == 2 * dynaxla.stats().graphs
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     st.lists(st.sampled_from(sorted(STEPS)), min_size=2, max_size=4),
