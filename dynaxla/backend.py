@@ -20,13 +20,21 @@ from dynaxla.settings import Settings
 # isort: split
 from dynaxla import events
 from dynaxla.cache import keys
-from dynaxla.compat import aot, aot_cache, assumptions, dynamo
+from dynaxla.compat import (
+    aot,
+    aot_cache,
+    assumptions,
+    dynamo,
+    frame_hooks,
+    python_numbers,
+    python_random,
+)
 from dynaxla.compat.versions import naming_missing_hooks
 from dynaxla.compiler import background, disk, records
 from dynaxla.compiler.records import GraphRecord
 from dynaxla.diagnostics import recompiles, repro, unused
 from dynaxla.errors import CompilationError, DynaxlaError
-from dynaxla.frontend import integers, optimizers, shard_globs
+from dynaxla.frontend import aliasing, integers, optimizers, retyped_views, shard_globs
 from dynaxla.frontend import pipeline as frontend
 from dynaxla.frontend.decompositions import decompositions
 from dynaxla.frontend.importer import import_graph
@@ -43,6 +51,7 @@ _BACKWARD = " (backward)"
 unused.watch()
 with naming_missing_hooks():
     optimizers.install()
+    frame_hooks.install(python_numbers.as_in_python, python_random.as_in_python)
 
 
 @events.noting_failure()
@@ -56,11 +65,14 @@ def dynaxla(
 ) -> Callable[..., Any]:
     unused.note_graph()
     resolved = resolve(options, mode)
+    functionalize = aliasing.prepare_writes(module, resolved.functionalize)
+    resolved = dataclasses.replace(resolved, functionalize=functionalize)
     frame = dynamo.current_frame()
     graph = GraphRecord(frame, resolved, dynamo.recompile_reason(), dynamo.break_after(module))
     recompiles.note_circumstances(graph)
     log.debug("received %s (%s:%d) from Dynamo", frame.name, frame.file, frame.line)
 
+    with_views = retyped_views.take_out(module)
     frontend.rewrite_dynamo_graph(module, resolved)
     names = dynamo.input_names(module)
     if resolved.shard:
@@ -83,7 +95,7 @@ def dynaxla(
     records.announce(graph)
     if not resolved.preview:
         recompiles.note_graph(graph)
-    return compiled
+    return with_views(compiled)
 
 
 def _reset() -> None:

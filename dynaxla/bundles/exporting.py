@@ -16,7 +16,8 @@ from dynaxla.bundles import programs, translation, trees
 from dynaxla.bundles.bundle import Bundle
 from dynaxla.bundles.errors import BundleError
 from dynaxla.bundles.expressions import Expression, encode_floats
-from dynaxla.compat import exported
+from dynaxla.compat import exported, python_numbers
+from dynaxla.frontend import aliasing
 from dynaxla.frontend.decompositions import decompositions
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import TensorType, Var
@@ -69,13 +70,16 @@ def export(
     examples = tuple(args), dict(kwargs or {})
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(module, *examples)
-    with torch.no_grad():
-        program = torch.export.export(module, *_distinct(examples), dynamic_shapes=dynamic_shapes)
-    return _Exporter(program, name, bucketing.dim_names(module, dynamic_shapes)).bundle(buckets)
+    with python_numbers.as_in_python():
+        with torch.no_grad():
+            distinct = _distinct(examples)
+            program = torch.export.export(module, *distinct, dynamic_shapes=dynamic_shapes)
+        return _Exporter(program, name, bucketing.dim_names(module, dynamic_shapes)).bundle(buckets)
 
 
 def _decomposed(program: ExportedProgram) -> ExportedProgram:
     """Into the functional ops that AOTAutograd would give the backend."""
+    aliasing.refuse_unsafe_writes(program.graph_module, "export")
     return exported.without_effect_tokens(
         program.run_decompositions(exported.composite_decompositions(RULES) | decompositions())
     )

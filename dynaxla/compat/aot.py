@@ -1,11 +1,13 @@
 """AOTAutograd."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
+from unittest.mock import patch
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch.partitioners import default_partition, min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
@@ -37,7 +39,9 @@ def trace(
     """Run AOTAutograd, through its cache if there is a tag: all that `compiler` depends on."""
 
     def partition(*args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-        halves = min_cut_rematerialization_partition(*args, **kwargs)
+        # To recompute a value in backward is right only if nothing has overwritten its operands.
+        split = min_cut_rematerialization_partition if functionalize else default_partition
+        halves = split(*args, **kwargs)
         compiler.adjust_split(*halves, kwargs["num_fwd_outputs"])
         return halves
 
@@ -55,14 +59,16 @@ def trace(
         return data, compiler.link(data)
 
     def run(wrap: Callable[[Any], Any]) -> Callable[..., Any]:
-        return aot_autograd(
+        backend = aot_autograd(
             fw_compiler=wrap(forward),
             bw_compiler=wrap(backward),
             partition_fn=partition,
             decompositions=decompositions,
             keep_inference_input_mutations=True,
             disable_functionalization=not functionalize,
-        )(module, example_inputs)
+        )
+        with contextlib.nullcontext() if functionalize else _scatters_unchecked():
+            return backend(module, example_inputs)
 
     if cache_tag is None:
         return run(_boxed)
@@ -75,6 +81,18 @@ def trace(
         except aot_cache.AssumptionFails:
             # torch would offer the same plan again, so the right one is kept under the next tag.
             cache_tag += "+"
+
+
+def _scatters_unchecked() -> contextlib.AbstractContextManager[Any]:
+    """AOTAutograd functionalizes every graph once, to learn what it writes, and then discards that.
+
+    The shape function of this op would refuse a view of an input that has gaps or an offset.
+    """
+
+    def scatter(base: torch.Tensor, *_: Any) -> torch.Tensor:
+        return torch._prims_common.clone_preserve_strides(base)
+
+    return patch.object(torch._prims, "as_strided_scatter", scatter)
 
 
 def _boxed(compile_graph: Callable[[GraphModule], tuple[Any, Any]]) -> Callable[..., Any]:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.functional_utils import has_data_mutation
+from torch._functorch._aot_autograd.functional_utils import has_data_mutation, is_fun
 from torch._functorch.aot_autograd import aot_function
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 from dynaxla.errors import DynaxlaError
@@ -49,11 +50,13 @@ def forward_and_backward(
     examples: Sequence[Any],
     requires_grad: Sequence[bool],
     decompositions: dict[Any, Callable[..., Any]],
+    check_writes: Callable[[GraphModule], None],
 ) -> tuple[GraphModule, GraphModule | None]:
     """`examples` give shapes and dtypes. `function` neither writes to its inputs nor returns views.
 
     Forward returns the results and then what it saves. Backward takes that, and then the gradient
-    of each result that has one; it returns a gradient or None for each input.
+    of each result that has one; it returns a gradient or None for each input. `check_writes`
+    is first given the function's graph with its in-place ops still in it.
     """
     graphs: list[Any] = [None, None]
 
@@ -71,6 +74,7 @@ def forward_and_backward(
                 torch.empty(x.shape, dtype=x.dtype, device="cpu", requires_grad=wanted)
                 for x, wanted in zip(examples, requires_grad, strict=True)
             ]
+            check_writes(make_fx(function, record_stack_traces=True)(*fakes))
         traced = aot_function(
             function, without_gradients, partition_fn=partition, decompositions=decompositions
         )
@@ -80,4 +84,4 @@ def forward_and_backward(
 
 def has_been_written(tensor: torch.Tensor) -> bool:
     """The version counter would miss the running statistics of a norm, and `.data`."""
-    return has_data_mutation(tensor)
+    return is_fun(tensor) and has_data_mutation(tensor)

@@ -3,15 +3,13 @@
 All of it is for diagnostics, so a hook that this torch lacks gives an empty answer.
 """
 
-import contextlib
 import copy
 import functools
 import inspect
 import os
 import re
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType
 from typing import Any, ParamSpec, TypeVar
@@ -191,15 +189,15 @@ def accepts_current_call(other: Frame) -> bool:
 
 
 def library_loop() -> str:
-    """The library function, if any, that makes the arguments of the call being compiled."""
-    frame: Any = sys._getframe()
-    while frame and not (frame.f_code.co_name == "generate" and _is_installed(frame.f_code)):
-        frame = frame.f_back
-    return frame.f_code.co_name if frame else ""
+    """The library function, if any, that seems to have made the arguments of the call being traced.
 
-
-def _is_installed(code: CodeType) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(code.co_filename.split(os.sep))
+    transformers' `generate` gives itself away by asking for a dict and passing a cache.
+    """
+    variables = traced_variables()
+    keywords = variables.get("kwargs")
+    given = variables | keywords if type(keywords) is dict else variables
+    is_decoding = given.get("return_dict") is True and given.get("past_key_values") is not None
+    return "generate" if is_decoding else ""
 
 
 @_or_else(bool)
@@ -209,12 +207,10 @@ def is_switched_off() -> bool:
     return by_variable or torch._dynamo.config.disable or stance != "default"
 
 
-def is_looking_up_backend() -> bool:
-    """Whether ``torch.compile`` is among the callers."""
-    frame: Any = sys._getframe()
-    while frame and not (frame.f_code.co_name == "compile" and frame.f_globals is vars(torch)):
-        frame = frame.f_back
-    return frame is not None
+@_or_else(bool)
+def was_asked_for_dynaxla() -> bool:
+    """Whether ``torch.compile`` has looked this backend up by its name."""
+    return "dynaxla" in torch._dynamo.backends.registry._COMPILER_FNS
 
 
 def without_comment(guard: str) -> str:
@@ -224,12 +220,6 @@ def without_comment(guard: str) -> str:
 @_or_else(lambda: 8)
 def recompile_limit() -> int:
     return torch._dynamo.config.recompile_limit
-
-
-@contextlib.contextmanager
-def recompile_limit_at_least(limit: int) -> Iterator[None]:
-    with torch._dynamo.config.patch(recompile_limit=max(limit, recompile_limit())):
-        yield
 
 
 def _describe_break(found: Any) -> tuple[str, str]:
@@ -278,20 +268,7 @@ def is_compiled(function: object) -> bool:
 @_or_else(dict)
 def traced_variables() -> dict[str, Any]:
     """The arguments and closure of the frame being compiled."""
-    return dict(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().f_locals)
-
-
-def is_outermost_frame() -> bool:
-    """Whether ``torch.compile`` called the frame being compiled, and no part of a broken one."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "_compile":
-        frame = frame.f_back
-    while frame and frame.f_code.co_name != "compile_wrapper":
-        is_torch = frame.f_code.co_filename.startswith(_TORCH)
-        if not is_torch or frame.f_code.co_name in ("forward", "inner"):
-            return False
-        frame = frame.f_back
-    return frame is not None
+    return dict(_locals())
 
 
 def uncompiled(function: Any) -> tuple[Callable[..., Any], dict[str, Any]]:

@@ -115,6 +115,16 @@ def operator_of(function: Callable[..., Any]) -> Operator:
     return Operator(f"{module}:{getattr(function, '__name__', function)}", function)
 
 
+def written_arguments(function: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that a schema says are written, if `function` is an op or a packet of one op."""
+    if isinstance(function, OpOverloadPacket) and function.overloads() == ["default"]:
+        function = function.default
+    if not isinstance(function, OpOverload):
+        return []
+    op = operator_of(function)
+    return [op.bind(args, kwargs)[name] for name in op.written]
+
+
 def named(name: str) -> Operator:
     """The operator whose `name` this is."""
     if ":" in name:

@@ -40,6 +40,16 @@ def hints_of(env: Any) -> Mapping[Any, Any]:
     return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
 
 
+def sample(number: int | torch.SymInt) -> int:
+    """Its value in the call being traced, taking 2 for what depends on data. This adds no guard."""
+    if isinstance(number, int):
+        return number
+    expression, hints = number.node.expr, hints_of(number.node.shape_env)
+    return int(
+        expression.xreplace({s: hints.get(s, sympy.Integer(2)) for s in expression.free_symbols})
+    )
+
+
 def symbol_facts(number: Any) -> SymbolFacts | None:
     """The symbol whose value can be read off `number`, if there is one."""
     if not isinstance(number, torch.SymInt) or not hasattr(number.node, "expr"):

@@ -39,6 +39,13 @@ def has_memory(tensor: torch.Tensor) -> bool:
         return False
 
 
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same for all views of one storage. A fake tensor has one too."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage()._cdata
+
+
 def is_lazy_zero(tensor: torch.Tensor) -> bool:
     """Such as the gradient of `sgn`."""
     return tensor._is_zerotensor()

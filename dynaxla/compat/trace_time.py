@@ -9,13 +9,28 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
-from torch._dynamo.source import GlobalSource, GlobalStateSource, NumpyTensorSource
-from torch._guards import Guard
+from torch._dynamo.source import (
+    GlobalSource,
+    GlobalStateSource,
+    NumpyTensorSource,
+    is_constant_source,
+)
+from torch._dynamo.symbolic_convert import tls
+from torch._guards import Guard, GuardSource
+from torch.fx import Node
+
+from dynaxla.compat.tensors import has_memory
 
 
 def _spelled(source: Any) -> str:
     """As Python, with the frame's locals as ``L`` and its globals as ``G``."""
     return source.name() if callable(source.name) else source.name
+
+
+def value_at(tracer: Any, source: Any) -> Any:
+    """The object that one of Dynamo's sources names in the call being traced."""
+    scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
+    return eval(_spelled(source), dict(_get_closure_vars()), scope)
 
 
 def _guard_identity(variable: Any) -> None:
@@ -44,8 +59,7 @@ def _value(tracer: Any, variable: Any) -> Any:
     if isinstance(variable, variables.NumpyNdarrayVariable) and (source := variable.source):
         source = source.base if isinstance(source, NumpyTensorSource) else source
         install_guard(source.make_guard(GuardBuilder.ID_MATCH))
-        scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
-        return eval(_spelled(source), dict(_get_closure_vars()), scope)
+        return value_at(tracer, source)
     if isinstance(variable, variables.TensorVariable):
         raise TypeError("a JAX function cannot close over a tensor; pass it as an argument")
     if type(variable) in (variables.TupleVariable, variables.ListVariable):
@@ -95,7 +109,7 @@ def while_tracing(function: Callable[..., Any], *args: Any) -> Any:
     return result
 
 
-def _install(check: Callable[[Any, Any], bool], text: str) -> None:
+def add_frame_guard(check: Callable[[Any, Any], bool], text: str) -> None:
     """`check` gets the frame's locals and globals, once all of Dynamo's own guards have passed."""
 
     def build(builder: Any, guard: Guard) -> None:
@@ -111,7 +125,7 @@ def _install(check: Callable[[Any, Any], bool], text: str) -> None:
 
 def add_guard(holds: Callable[[], bool], text: str) -> None:
     """Have the frame being compiled be traced again once `holds` returns False."""
-    _install(lambda _locals, _globals: holds(), text)
+    add_frame_guard(lambda _locals, _globals: holds(), text)
 
 
 def add_size_guard(sizes: Sequence[Any], holds: Callable[..., bool], text: str) -> None:
@@ -128,7 +142,30 @@ def add_size_guard(sizes: Sequence[Any], holds: Callable[..., bool], text: str) 
         given = dict(zip(symbols, values, strict=True))
         return holds(*(int(expression.subs(given)) for expression in expressions))
 
-    _install(lambda local, scope: holds_for(read(local, scope)), text)
+    add_frame_guard(lambda local, scope: holds_for(read(local, scope)), text)
+
+
+def tensor_reader(
+    placeholders: Sequence[Node],
+) -> tuple[list[Node], Callable[[Any, Any], Sequence[torch.Tensor]], Sequence[torch.Tensor]]:
+    """The plain tensors among Dynamo's inputs, how a frame guard reads them, and their values now.
+
+    There are none without Dynamo, nor under torch's precompile, which cannot store such a guard.
+    """
+    output = getattr(getattr(tls, "current_tx", None), "output", None)
+    if output is None or output.package is not None:
+        return [], lambda local, scope: (), ()
+    names = {
+        node: _spelled(argument.source)
+        for node in placeholders
+        if (argument := node.meta.get("grapharg")) and argument.is_tensor and argument.source
+        if type(x := argument.example) in (torch.Tensor, torch.nn.Parameter) and has_memory(x)
+        if not is_constant_source(argument.source)
+        if argument.source.guard_source is not GuardSource.SYNTHETIC_LOCAL
+    }
+    spelled = "".join(f"{name}, " for name in names.values())
+    read = eval(f"lambda L, G: ({spelled})", dict(_get_closure_vars()))
+    return list(names), read, read(output.local_scope, output.global_scope)
 
 
 def forget(code: types.CodeType) -> None:

@@ -123,7 +123,6 @@ def to_xla(spec: BufferSpec, device: Device) -> ToXla:
         return device.put(stored, sharding)
 
     def permute(tensor: torch.Tensor) -> xla.Buffer:
-        # Dynamo traces a number from Python's `random` as float32, and passes it as float64.
         plain = _with_memory(tensor).to(dtype).resolve_conj().resolve_neg()
         return device.put(plain.permute(order).contiguous(), sharding)
 

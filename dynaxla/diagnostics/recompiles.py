@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Mapping
 
-from dynaxla.compat import dynamo, observers
+from dynaxla.compat import dynamo, frame_hooks, observers
 from dynaxla.compiler import records
 from dynaxla.compiler.records import ExecutableRecord, GraphRecord, SegmentRecord, Variant
 from dynaxla.diagnostics import remedies, text
@@ -126,7 +126,7 @@ def _check_named_axes(graph: GraphRecord) -> None:
 def note_graph(graph: GraphRecord) -> None:
     _check_named_axes(graph)
     count = graph.frame.guard_set + 1
-    if graph.trigger and count >= max(dynamo.recompile_limit(), 2):
+    if graph.trigger and count - frame_hooks.uncounted_graphs() >= max(dynamo.recompile_limit(), 2):
         _warn_once(
             graph,
             f"it has {count} guard sets, the last because of {graph.trigger}. "

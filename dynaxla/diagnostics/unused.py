@@ -17,8 +17,7 @@ from dynaxla.errors import DynaxlaWarning
 
 def watch() -> None:
     """Called when the backend is first imported."""
-    if dynamo.is_looking_up_backend():
-        atexit.register(_warn, os.getpid())
+    atexit.register(_warn, os.getpid())
 
 
 def note_graph() -> None:
@@ -28,5 +27,6 @@ def note_graph() -> None:
 def _warn(pid: int) -> None:
     has_failed = hasattr(sys, "last_value")
     # `dynaxla run` listens, and says so itself.
-    if pid == os.getpid() and not (has_failed or events.listeners or dynamo.is_switched_off()):
+    is_explained = has_failed or events.listeners or dynamo.is_switched_off()
+    if pid == os.getpid() and dynamo.was_asked_for_dynaxla() and not is_explained:
         warnings.warn_explicit(text.NEVER_COMPILED, DynaxlaWarning, "dynaxla", 0)

@@ -68,6 +68,11 @@ def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> A
     return aten.bincount(x, None, minlength)
 
 
+def _as_strided_copy(x: Tensor, *place: Any) -> Tensor:
+    """It may read memory outside `x`, which only a view of the real tensor can reach."""
+    return x.as_strided(*place).clone(memory_format=torch.contiguous_format)
+
+
 def _trilinear(
     a: Tensor,
     b: Tensor,
@@ -119,6 +124,7 @@ def _of_aten() -> dict[Any, Callable[..., Any]]:
         | {
             aten._trilinear.default: _trilinear,
             aten.bincount.default: _bincount,
+            aten.as_strided_copy.default: _as_strided_copy,
             aten.index.Tensor: _index,
             aten.masked_select.default: _masked_select,
         }

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from dynaxla.compat import dynamo
+from dynaxla.compat import dynamo, frame_hooks
 from dynaxla.compat.pjrt import Sharding
 from dynaxla.errors import OptionError
 from dynaxla.ir.plan import Var
@@ -96,7 +96,7 @@ def _unmatched(glob: str, names: Iterable[str]) -> str:
 
 def checked_names(module: GraphModule, names: Sequence[str], options: Options) -> list[str]:
     """The names of the inputs of Dynamo's graph, once the globs have been found to suit them."""
-    variables, is_outermost = dynamo.traced_variables(), dynamo.is_outermost_frame()
+    variables, is_outermost = dynamo.traced_variables(), frame_hooks.is_outermost_frame()
     names = with_parameter_names(names, variables)
     values = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
     shapes = {n: v.shape for n, v in zip(names, values, strict=False) if torch.is_tensor(v)}

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from dynaxla.compat import aot_split
+from dynaxla.frontend import aliasing
 from dynaxla.frontend.decompositions import decompositions
 from dynaxla.interop import captures, results, trees
 from dynaxla.interop.functions import Recent
@@ -87,7 +88,11 @@ class _Specialized:
         wanted = [*state.trained, *(False for _ in state.buffers)]
         wanted += [_is_inexact(type_.dtype) for type_ in inputs]
         forward, self._backward_graph = aot_split.forward_and_backward(
-            flat, types, wanted, decompositions()
+            flat,
+            types,
+            wanted,
+            decompositions(),
+            functools.partial(aliasing.refuse_unsafe_writes, verb="convert"),
         )
         self.forward = Program(forward, state.name, len(self.has_gradient) - len(self.written))
         self._differentiable = jax.custom_vjp(lambda *given: self._run_forward(*given)[0])

@@ -21,12 +21,14 @@ class SizeFunction:
 
 
 FUNCTIONS = {
-    "add": SizeFunction(lambda *terms: sum(terms), "+"),
+    "add": SizeFunction(lambda *terms: sum(terms), "+", ("FloatAdd",)),
     "sub": SizeFunction(operator.sub, "-"),
     "neg": SizeFunction(operator.neg, in_python=("usub",)),
-    "mul": SizeFunction(lambda *terms: math.prod(terms), "*", in_python=("mult",)),
+    "mul": SizeFunction(lambda *terms: math.prod(terms), "*", ("FloatMul",), ("mult",)),
     "floordiv": SizeFunction(operator.floordiv, "//", ("FloorDiv", "CleanDiv")),
     "mod": SizeFunction(operator.mod, "%", ("Mod", "PythonMod")),
+    "float_floordiv": SizeFunction(operator.floordiv, "//", ("FloatFloorDiv",)),
+    "float_mod": SizeFunction(operator.mod, "%", ("FloatMod",)),
     "max": SizeFunction(max, "", ("Max",), ("sym_max",)),
     "min": SizeFunction(min, "", ("Min",), ("sym_min",)),
     "abs": SizeFunction(abs, "", ("Abs",)),

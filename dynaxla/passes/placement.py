@@ -51,7 +51,7 @@ class _Placer:
         if _is_host_step(node):
             return Place.HOST, ""
         if node.traits.mutating and node.op.is_builtin and not self.options.functionalize:
-            return Place.REQUESTED, "functionalize=False keeps it in place"
+            return Place.REQUESTED, "its graph is not functionalized, so it stays in place"
         if node.uses_rng and self.options.random == "eager":
             return Place.REQUESTED, "random='eager' draws in ATen"
         if node.traits.view and self._must_view_real_memory(node):

@@ -13,7 +13,7 @@ from rich import progress
 from rich.console import Console
 
 from dynaxla import events
-from dynaxla.compat import dynamo
+from dynaxla.compat import dynamo, frame_hooks
 from dynaxla.compiler import background, records
 from dynaxla.diagnostics import text
 from dynaxla.errors import DynaxlaWarning
@@ -164,7 +164,7 @@ def run(call: Callable[..., Any], ranges: Mapping[str, tuple[int, int]]) -> Warm
     _check_signature(call, ranges)
     spans = {name: _span(name, given) for name, given in ranges.items()}
     before, start = events.stats(), time.perf_counter()
-    with _bar() as bar, dynamo.recompile_limit_at_least(_GRAPHS_PER_FUNCTION):
+    with _bar() as bar, frame_hooks.beyond_recompile_limits(_GRAPHS_PER_FUNCTION):
         campaign = _Campaign(call, spans, bar)
         campaign.run()
         background.wait()

@@ -42,16 +42,12 @@ BASES = {
     "offset": lambda: [torch.randn(6, 6)[1:5]],
     "stepped": lambda: [torch.randn(5, 13)[1:, 1::2]],
 }
-# Two faults of functionalization itself, listed in docs/differences.md, are avoided: as_strided
-# comes before any other write, and unfold is not written on a transposed intermediate.
 VIEWS = {
-    "as_strided": lambda x: x.as_strided((3, 2), x.stride()[::-1]),
     "view": lambda x: x.view(2, 2, 6),
     "expand": lambda x: x[1:2].expand(1, 1, 6),
     "select": lambda x: x.select(1, -2),
     "slice": lambda x: x[1:, 1::2],
     "diagonal": lambda x: x.diagonal(1),
-    "unfold": lambda x: x.unfold(1, 2, 2),
     "split": lambda x: x.split([1, 3])[1].unbind(1)[2],
 }
 
@@ -74,14 +70,25 @@ def test_writes_through_each_view_of_an_input(base, functionalize):
 def test_writes_through_each_view_of_an_intermediate(base, functionalize):
     def fn(x):
         results = []
-        for name, view in VIEWS.items():
-            y = x.cos().contiguous() if name == "unfold" else x.cos()
+        for view in VIEWS.values():
+            y = x.cos()
             part = view(y)
             part.add_(3)
             results += [y, part]
         return results
 
     check_effects(fn, BASES[base], functionalize)
+
+
+def test_writes_through_tiling_windows_and_strides_of_an_intermediate_stay_in_xla():
+    def fn(x):
+        y, z = x.cos(), x.sin()
+        y.unfold(1, 2, 2)[..., 0].add_(3)
+        z.as_strided((3, 2), (1, 6), 2).mul_(2)
+        return y, z, z.as_strided((4,), (5,)) * 1
+
+    check(fn, torch.randn(4, 6))
+    assert not dynaxla.stats().fallback_ops
 
 
 def test_explicit_offset_follows_the_storage_when_the_input_moves(functionalize):

@@ -104,6 +104,21 @@ def test_bad_input():
         dynaxla.warmup(lambda n: torch.ones(n), n=(1, 9))
 
 
+@pytest.mark.parametrize("limit", ["recompile_limit", "accumulated_recompile_limit"])
+def test_a_warm_up_does_not_use_up_the_recompile_limit(limit, recwarn):
+    fast = on_xla(lambda x: x.sin().sum(1))
+    check = torch._dynamo.convert_frame.exceeds_recompile_limit
+    with torch._dynamo.config.patch({limit: 2}):
+        done = dynaxla.warmup(lambda n: fast(torch.ones(2, n)), n=(1, 3))
+        assert done.graphs > 2
+        fast(torch.ones(2, 3, dtype=torch.float64))
+        assert not [w for w in recwarn if w.category is dynaxla.DynaxlaWarning]
+        fast(torch.ones(2, 3, dtype=torch.float16))
+        with pytest.raises(torch._dynamo.exc.FailOnRecompileLimitHit):
+            fast(torch.ones(2, 3, dtype=torch.bfloat16))
+    assert torch._dynamo.convert_frame.exceeds_recompile_limit is check
+
+
 def test_threads_that_call_at_once_find_every_graph():
     fast = torch.compile(lambda x: x.softmax(1) + 1, backend="dynaxla")
     dynaxla.warmup(lambda rows, n: fast(torch.ones(rows, n)), rows=(1, 3), n=(1, 3))
