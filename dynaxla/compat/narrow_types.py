@@ -25,3 +25,11 @@ def int4_packing() -> tuple[int, bool]:
         probe[:, 0] = torch.arange(256, device="cpu") % 2
         packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(probe, 1).flatten().tolist()
     return 2 * packed.index(0xFF), packed[0] == 0x10
+
+
+@functools.cache
+def e8m0fnu_rounds_denormals_to_nearest() -> bool:
+    """Older versions of torch round all that is above 2**-127 up to 2**-126."""
+    with _disable_current_modes():
+        just_above = torch.tensor(0x400001, dtype=torch.int32, device="cpu").view(torch.float32)
+        return not just_above.to(torch.float8_e8m0fnu).view(torch.uint8)

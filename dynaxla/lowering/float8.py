@@ -3,7 +3,7 @@
 import torch
 
 from dynaxla import hlo
-from dynaxla.compat.narrow_types import e4m3fn_saturates
+from dynaxla.compat.narrow_types import e4m3fn_saturates, e8m0fnu_rounds_denormals_to_nearest
 from dynaxla.errors import require
 from dynaxla.ir.plan import Node, TensorType
 
@@ -34,7 +34,8 @@ def _nearest_power_of_two(x: hlo.Value) -> hlo.Value:
     bits = hlo.bitcast(x, hlo.u32)
     exponent = (bits >> 23) & 0xFF
     mantissa = bits & (2 * _HALF_OF_THE_MANTISSA - 1)
-    is_tie = hlo.eq(mantissa, _HALF_OF_THE_MANTISSA)
-    rounds_up = (mantissa > _HALF_OF_THE_MANTISSA) | (is_tie & (exponent > 0))
+    half = _HALF_OF_THE_MANTISSA
+    denormal_midpoint = half + half // 2 if e8m0fnu_rounds_denormals_to_nearest() else half + 1
+    rounds_up = hlo.where(exponent > 0, mantissa >= half, mantissa >= denormal_midpoint)
     exponent = hlo.minimum(exponent + hlo.convert(rounds_up, hlo.u32), 0xFF)
     return hlo.bitcast(hlo.convert(exponent, hlo.u8), hlo.f8e8m0fnu)
