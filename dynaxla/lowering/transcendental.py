@@ -90,6 +90,13 @@ def asin(x: Value) -> Value:
     return hlo.where(hlo.absolute(x) < 1e-9, x, hlo.elementwise("chlo.asin", x))
 
 
+def atan(x: Value) -> Value:
+    """In float64, newer XLA has a form for ``atan2(x, 1)`` that is 3 ulps off. Hide the 1."""
+    if x.dtype is not hlo.f64:
+        return hlo.elementwise("chlo.atan", x)
+    return hlo.atan2(x, hlo.where(hlo.is_nan(x), x, 1))
+
+
 def _exponent_and_mantissa(x: Value) -> tuple[Value, Value]:
     """Of a positive normal number, as floats, with the mantissa between √½ and √2."""
     shift, bits = _MANTISSA_BITS[x.dtype], bits_of(x)

@@ -21,7 +21,6 @@ _DIRECT = {
     aten.cos: "cosine",
     aten.tan: "tan",
     aten.acos: "chlo.acos",
-    aten.atan: "chlo.atan",
     aten.acosh: "chlo.acosh",
     aten.asinh: "chlo.asinh",
 }
@@ -37,6 +36,7 @@ _ONLY_COMPLEX_IS_DIRECT = {
     aten.log1p: (transcendental.log1p, "log_plus_one"),
     aten.tanh: (transcendental.tanh, "tanh"),
     aten.asin: (transcendental.asin, "chlo.asin"),
+    aten.atan: (transcendental.atan, "chlo.atan"),
     aten.cosh: (transcendental.cosh, "chlo.cosh"),
     aten.sinh: (transcendental.sinh, "chlo.sinh"),
     aten.atanh: (transcendental.atanh, "chlo.atanh"),
