@@ -3,7 +3,9 @@
 This rewrites Dynamo's graph, so that autograd derives the backward pass of all that is moved.
 """
 
+import functools
 import inspect
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ import torch.nn.functional as F
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from dynaxla.compat.symbolic import sample
 from dynaxla.compat.tensors import is_plain_example, was_written
 from dynaxla.lowering.fused_ops import ops
 
@@ -28,7 +31,7 @@ Step = Callable[[Any], Any]
 
 
 class _Layer(NamedTuple):
-    """How the logits come about. Each `step` does to the layer's input what was done to them."""
+    """How the logits come about. Each step does to a tensor's rows what was done to theirs."""
 
     node: fx.Node
     steps: list[Step]
@@ -39,16 +42,13 @@ def _example(argument: Any) -> Any:
     return argument.meta.get("example_value") if isinstance(argument, fx.Node) else argument
 
 
-def _is_last_axis(dim: Any, x: fx.Node) -> bool:
-    return isinstance(dim, int) and dim in (-1, _example(x).ndim - 1)
-
-
 def _log_softmax_input(node: Any) -> fx.Node | None:
+    """If `node` normalizes the second axis, where `F.nll_loss` looks for the classes."""
     if not isinstance(node, fx.Node) or len(node.users) > 1 or not node.args:
         return None
     dim = node.kwargs.get("dim", node.args[1] if len(node.args) > 1 else None)
     is_match = node.target in (F.log_softmax, torch.log_softmax, "log_softmax")
-    if not is_match or not _is_last_axis(dim, node) or was_written(_example(node)):
+    if not is_match or dim not in (1, 1 - _example(node).ndim) or was_written(_example(node)):
         return None
     source: Any = node.args[0]
     return source if _example(source).dtype is _example(node).dtype else None
@@ -141,6 +141,31 @@ def _layer_behind(logits: fx.Node) -> _Layer | None:
     return None
 
 
+def _wanted_gradients(layer: fx.Node) -> list[bool]:
+    """For the input, the matrix and the bias."""
+    operands = [_example(operand) for operand in (*layer.args, None)[:3]]
+    return [x is not None and x.requires_grad and _example(layer).requires_grad for x in operands]
+
+
+def _saves_memory(layer: fx.Node, loss: fx.Node) -> bool:
+    """Whether what the fused op keeps for backward is well below the log-probabilities.
+
+    Sizes that change count as they are now: smaller ones will not raise the peak.
+    """
+    x, wanted = _example(layer.args[0]), _wanted_gradients(layer)
+    rows, width, classes = map(
+        hint, (math.prod(x.shape[:-1]), x.shape[-1], _example(layer).shape[-1])
+    )
+    if rows == 0 or not width or not classes:
+        return False
+    if not any(wanted) or rows is None:
+        return not any(wanted)
+    # Each gradient is kept in float32 at least, and perhaps with a copy of its operand.
+    kept = rows * width + (classes * width if wanted[1] or not wanted[0] else 0)
+    itemsize = _example(loss).dtype.itemsize
+    return 2 * kept * max(itemsize, 4) <= rows * classes * itemsize
+
+
 class _Fuser:
     def __init__(self, node: fx.Node, given: dict[str, Any]) -> None:
         self.node, self.given, self.graph = node, given, node.graph
@@ -149,40 +174,52 @@ class _Fuser:
     def proxy(self, argument: Any) -> Any:
         return fx.Proxy(argument, self.tracer) if isinstance(argument, fx.Node) else argument
 
-    def call(self, op: Any, operands: list[Any], *extra: Any) -> Any:
+    def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.tracer.create_proxy("call_function", function, args, kwargs)
+
+    def loss_operands(self) -> list[Any]:
         target, weight, ignored = (
-            self.proxy(self.given[n]) for n in ("target", "weight", "ignore_index")
+            self.proxy(self.given[name]) for name in ("target", "weight", "ignore_index")
         )
-        loss = target.flatten(), weight, _REDUCTIONS[self.given["reduction"]], ignored
-        results: Any = self.tracer.create_proxy("call_function", op, (*operands, *loss, *extra), {})
-        return results[0]
+        return [target.flatten(), weight, _REDUCTIONS[self.given["reduction"]], ignored]
 
     def with_layer(self, layer: _Layer) -> fx.Node:
         arguments: list[Any] = [*layer.node.args, None][:3]
-        logits = _example(layer.node)
+        logits, wanted = _example(layer.node), _wanted_gradients(layer.node)
+        # They may be written before backward reads them. Only the matrix is dear to copy, and
+        # eager's backward reads that too for the input's gradient.
+        copies = True, was_written(_example(arguments[1])) or not wanted[0], True
         with self.graph.inserting_before(layer.node):
-            # Copies, in case of a write before the loss; XLA makes none. Autocast may have cast.
-            x, matrix, bias = (a and self.proxy(a).to(logits.dtype, copy=True) for a in arguments)
+            x, matrix, bias = (
+                operand and self.proxy(operand).to(logits.dtype, copy=copy)
+                for operand, copy in zip(arguments, copies, strict=True)
+            )
         with self.graph.inserting_before(self.node):
-            for step in layer.steps:
-                x = step(x)
             matrix = matrix if layer.node.target is F.linear else matrix.t()
-            wanted = [
-                bool(a and _example(a).requires_grad and logits.requires_grad) for a in arguments
-            ]
-            operands = [x.flatten(0, -2), matrix, bias]
+            (target, *loss), is_read = self.loss_operands(), None
+            if any(node.target is operator.getitem for node in layer.chain):
+                # The rows that are sliced away stay, for a NaN in them reaches eager's gradients.
+                column = x[..., :1]
+                every = self.call(torch.arange, column.numel(), device=logits.device)
+                read = functools.reduce(lambda x, step: step(x), layer.steps, every.view_as(column))
+                is_read = self.call(torch.zeros_like, every, dtype=torch.bool)
+                is_read = is_read.index_fill(0, read.flatten(), True)
+                ignored = self.call(torch.full_like, every, loss[-1])
+                target = ignored.index_copy(0, read.flatten(), target)
+            operands = x.flatten(0, -2), matrix, bias, is_read, target, *loss
             dtype = _example(self.node).dtype
-            return self.call(ops.linear_cross_entropy.default, operands, dtype, wanted).node
+            return self.call(ops.linear_cross_entropy.default, *operands, dtype, wanted)[0].node
 
     def alone(self) -> fx.Node:
         with self.graph.inserting_before(self.node):
             logits = self.proxy(self.given["input"]).to(_example(self.node).dtype)
-            return self.call(ops.cross_entropy.default, [logits]).node
+            return self.call(ops.cross_entropy.default, logits, *self.loss_operands())[0].node
 
     def rewrite(self) -> None:
         node, logits = self.node, self.given["input"]
         layer = _layer_behind(logits) if self.given["reduction"] != "none" else None
-        if layer and _example(layer.node).requires_grad == _example(node).requires_grad:
+        in_one_mode = layer and _example(layer.node).requires_grad == _example(node).requires_grad
+        if layer and in_one_mode and _saves_memory(layer.node, node):
             result, replaced = self.with_layer(layer), layer.chain
         elif _example(logits).ndim == 2 and _example(node).requires_grad:
             if was_written(_example(logits)):
@@ -203,6 +240,9 @@ class _Fuser:
 
 
 def fuse(module: fx.GraphModule) -> None:
+    # The fused ops have no formulas for forward-mode differentiation.
+    if any("dual_level" in str(node.target) for node in module.graph.nodes):
+        return
     losses = [(node, given) for node in module.graph.nodes if (given := _loss_arguments(node))]
     for node, given in losses:
         _Fuser(node, given).rewrite()

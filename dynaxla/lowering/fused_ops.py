@@ -1,6 +1,7 @@
 """Ops of our own that stand for several of torch's: their ATen references and their gradients.
 
-The references serve errors, `verify` and whatever else runs a Plan without XLA.
+The references serve errors, `verify` and whatever else runs a Plan without XLA. Those of the
+backward ops are differentiable, and so also serve ``create_graph=True``.
 """
 
 from collections.abc import Sequence
@@ -20,9 +21,13 @@ _library.define(
     f"cross_entropy_backward(Tensor grad, Tensor logits, {_LOSS}, Tensor total_weight, "
     "Tensor peak, Tensor log_total) -> Tensor"
 )
+_LINEAR = f"Tensor x, Tensor matrix, Tensor? bias, Tensor? is_read, {_LOSS}, ScalarType dtype"
 _library.define(
-    f"linear_cross_entropy(Tensor x, Tensor matrix, Tensor? bias, {_LOSS}, ScalarType dtype, "
-    "bool[3] wanted) -> (Tensor, Tensor, Tensor, Tensor)"
+    f"linear_cross_entropy({_LINEAR}, bool[3] wanted) -> (Tensor, Tensor, Tensor, Tensor)"
+)
+_library.define(
+    f"linear_cross_entropy_backward(Tensor grad, {_LINEAR}, bool[3] wanted, Tensor[] unscaled) "
+    "-> (Tensor, Tensor, Tensor)"
 )
 ops = getattr(torch.ops, NAMESPACE)
 
@@ -39,32 +44,50 @@ def cross_entropy(logits: Tensor, *loss: Any) -> tuple[Tensor, ...]:
 
 
 def cross_entropy_backward(grad: Tensor, logits: Tensor, *rest: Any) -> Tensor:
-    *loss, peak, log_total = rest
-    log_probabilities = (logits - peak - log_total).to(logits.dtype).contiguous()
+    *loss, _peak, _log_total = rest
+    log_probabilities = logits.log_softmax(1)
     grad = aten.nll_loss_backward(grad, log_probabilities, *loss)
     return aten._log_softmax_backward_data(grad, log_probabilities, 1, logits.dtype)
 
 
-def linear_cross_entropy(
-    x: Tensor, matrix: Tensor, bias: Tensor | None, *rest: Any
-) -> tuple[Tensor, ...]:
+def _logits(x: Tensor, matrix: Tensor, bias: Tensor | None, is_read: Tensor | None) -> Tensor:
+    """`is_read` is false for the rows that the program sliced away. Their targets are ignored."""
+    logits = torch.nn.functional.linear(x, matrix, bias)
+    return logits if is_read is None else logits.where(is_read[:, None], 0)
+
+
+def linear_cross_entropy(*operands: Any) -> tuple[Tensor, ...]:
     """The loss, and its gradients by the first three operands; empty where they are not wanted.
 
     With those known, backward only scales them, and needs no logits.
     """
-    *loss, dtype, wanted = rest
-    logits = torch.nn.functional.linear(x, matrix, bias).to(dtype)
-    value, *saved = cross_entropy(logits, *loss)
-    grad = _wide(cross_entropy_backward(torch.ones_like(value), logits, *loss, *saved))
+    *loss, dtype, _wanted = operands[4:]
+    value = cross_entropy(_logits(*operands[:4]).to(dtype), *loss)[0]
+    return value, *linear_cross_entropy_backward(torch.ones_like(value), *operands, [])
+
+
+def linear_cross_entropy_backward(grad: Tensor, *operands: Any) -> tuple[Tensor, ...]:
+    x, matrix, bias, is_read, *loss, dtype, wanted, _unscaled = operands
+    logits = _logits(x, matrix, bias, is_read).to(dtype)
+    _, *saved = cross_entropy(logits.detach(), *loss)
+    grad = _wide(cross_entropy_backward(grad, logits, *loss, *saved))
     gradients = grad @ _wide(matrix), grad.t() @ _wide(x), grad.sum(0)
-    return value, *(
-        g if want else g.new_empty(0) for g, want in zip(gradients, wanted, strict=True)
-    )
+    return tuple(g if want else g.new_empty(0) for g, want in zip(gradients, wanted, strict=True))
 
 
-for _reference in (cross_entropy, cross_entropy_backward, linear_cross_entropy):
+for _reference in (
+    cross_entropy,
+    cross_entropy_backward,
+    linear_cross_entropy,
+    linear_cross_entropy_backward,
+):
     _library.impl(_reference.__name__, _reference, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{NAMESPACE}::{_reference.__name__}", _reference, lib=_library)
+
+
+def _backward_op(reference: Any) -> Any:
+    """Grad mode is on during backward only if that is to be differentiated in its turn."""
+    return reference if torch.is_grad_enabled() else getattr(ops, reference.__name__)
 
 
 def _save_logits(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -76,18 +99,20 @@ def _save_logits(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> N
 def _logits_gradient(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     logits, target, weight, *saved = ctx.saved_tensors
     loss = target, weight, ctx.reduction, ctx.ignore_index
-    return ops.cross_entropy_backward(grad, logits, *loss, *saved), *[None] * 4
+    return _backward_op(cross_entropy_backward)(grad, logits, *loss, *saved), *[None] * 4
 
 
 def _save_gradients(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.dtype, ctx.wanted = inputs[0].dtype, inputs[-1]
+    ctx.settings = inputs[6:]
     ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*output[1:])
+    ctx.save_for_backward(*inputs[:6], *output[1:])
 
 
 def _scaled_gradients(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    pairs = zip(ctx.saved_tensors, ctx.wanted, strict=True)
-    return *((g * grad).to(ctx.dtype) if want else None for g, want in pairs), *[None] * 6
+    saved, backward = ctx.saved_tensors, _backward_op(linear_cross_entropy_backward)
+    gradients = backward(grad, *saved[:6], *ctx.settings, list(saved[6:]))
+    pairs = zip(gradients, ctx.settings[-1], strict=True)
+    return *(g.to(saved[0].dtype) if want else None for g, want in pairs), *[None] * 7
 
 
 for _op, _backward, _save in (

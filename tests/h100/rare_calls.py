@@ -73,7 +73,9 @@ def cross_entropy(x, target):
 
 
 def linear_cross_entropy(x, target):
-    return ops.linear_cross_entropy(x, x, None, target, None, 1, -100, x.dtype, [True, True, False])
+    operands = x, x, None, None, target, None, 1, -100, x.dtype, [True, True, False]
+    loss, *unscaled = ops.linear_cross_entropy(*operands)
+    return ops.linear_cross_entropy_backward(loss, *operands, unscaled)
 
 
 def calls():
