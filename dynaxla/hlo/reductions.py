@@ -6,7 +6,7 @@ from typing import Literal, TypeAlias
 from dynaxla.hlo import dtypes, padding, shapes, static
 from dynaxla.hlo.attributes import int_pairs
 from dynaxla.hlo.dtypes import DType
-from dynaxla.hlo.elementwise import elementwise, eq, where
+from dynaxla.hlo.elementwise import bitcast, elementwise, eq, is_nan, where
 from dynaxla.hlo.graph import Block, Value, emit, emit_many, region
 from dynaxla.hlo.overrides import overridable
 from dynaxla.hlo.static import replaced
@@ -22,6 +22,21 @@ def identity(combiner: Combiner, dtype: DType) -> Value:
 
 def combiner_region(combiner: Combiner, dtype: DType) -> Block:
     return region([((), dtype)] * 2, lambda a, b: elementwise(combiner, a, b))
+
+
+def _flip_negatives(bits: Value) -> Value:
+    return bits ^ ((bits >> (bits.dtype.bits - 1)) & bits.dtype.highest)
+
+
+def to_keys(x: Value, combiner: Combiner) -> Value:
+    """Integers in the order of the float32 or float64 `x`. A NaN's key wins under `combiner`."""
+    dtype = dtypes.i32 if x.dtype is dtypes.f32 else dtypes.i64
+    winner = dtype.highest if combiner == "maximum" else dtype.lowest
+    return where(is_nan(x), winner, _flip_negatives(bitcast(x, dtype)))
+
+
+def from_keys(keys: Value) -> Value:
+    return bitcast(_flip_negatives(keys), dtypes.f32 if keys.dtype is dtypes.i32 else dtypes.f64)
 
 
 def reduce_many(

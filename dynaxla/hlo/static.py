@@ -57,6 +57,8 @@ def slice_axis(x: Value, axis: int, start: int, length: Dim, step: int = 1) -> V
     if extent == x.extent:
         return x.labelled(shape)
     start = start if extent[axis] else 0
+    # Given a step and one element to take, XLA's SPMD partitioner may take the wrong one.
+    step = step if extent[axis] > 1 else 1
     limit = start + max((extent[axis] - 1) * step + 1, 0)
     attributes = {
         "start_indices": tuple(replaced([0] * x.ndim, axis, start)),
@@ -74,6 +76,13 @@ def pad(x: Value, fill: Value, widths: Sequence[tuple[int, int, int]]) -> Value:
         low + high + n + max(n - 1, 0) * between if low or high or between else dim
         for dim, n, (low, high, between) in zip(x.shape, x.extent, widths, strict=True)
     ]
+    if any(min(low, high) < 0 for low, high, _ in widths):
+        # XLA's SPMD partitioner fails on negative widths, so they become slices.
+        x = pad(x, fill, [(max(low, 0), max(high, 0), gap) for low, high, gap in widths])
+        for axis, (low, high, _) in enumerate(widths):
+            if min(low, high) < 0:
+                x = slice_axis(x, axis, max(-low, 0), shape[axis])
+        return x
     lows, highs, gaps = zip(*widths, strict=True)
     attributes = {"edge_padding_low": lows, "edge_padding_high": highs, "interior_padding": gaps}
     return emit("pad", [x, fill], shape, x.dtype, attributes)

@@ -1,8 +1,11 @@
-"""Rule out the splits of convolutions and FFTs that XLA's SPMD partitioner gets wrong.
+"""Rule out the splits that XLA's SPMD partitioner gets wrong.
 
 - Where both operands of a convolution are split, and it is grouped or split in space, the partial
   results are summed over all devices, replicas included (jaxlib 0.10).
 - A grouped 1x1 convolution whose channels are split reads the wrong groups.
+- A scatter whose indices are split unevenly applies the updates in their padding, or aborts the
+  process (jaxlib 0.10).
+- A reduce_window with fewer windows than devices misplaces them, or aborts the process.
 - An FFT of a split last axis aborts the process at some lengths.
 """
 
@@ -41,10 +44,35 @@ def _of_convolution(op: Instruction, mesh: Axes) -> list[Splits]:
     return [{0: None, last: None}, {last - 1: None, last: None}, {0: None, last: None}]
 
 
+def _of_scatter(op: Instruction, mesh: Axes) -> list[Splits]:
+    x, indices, updates = op.operands
+    counts = enumerate(indices.extent[:-1])
+    even = dict.fromkeys(axis for axis, n in counts if n % device_count(mesh) == 0)
+    if len(even) == indices.ndim - 1:
+        return []
+    anyhow = dict.fromkeys(range(x.ndim))
+    return [anyhow, even, even | dict.fromkeys(range(indices.ndim - 1, updates.ndim)), anyhow]
+
+
+def _of_reduce_window(op: Instruction, mesh: Axes) -> list[Splits]:
+    window, strides = op.attributes["window_dimensions"], op.attributes["window_strides"]
+    [result], pads = op.results, op.attributes["padding"]
+    free = dict.fromkeys(
+        axis
+        for axis, count in enumerate(result.extent)
+        if count >= device_count(mesh) or (window[axis], strides[axis], *pads[axis]) == (1, 1, 0, 0)
+    )
+    return [] if len(free) == result.ndim else [free, {}, free]
+
+
 def _safe_splits(op: Instruction, mesh: Axes) -> Sequence[Splits]:
     """For each operand and then each result. Empty if any split is safe."""
     if op.name == "convolution":
         return _of_convolution(op, mesh)
+    if op.name == "scatter":
+        return _of_scatter(op, mesh)
+    if op.name == "reduce_window":
+        return _of_reduce_window(op, mesh)
     if op.name == "fft":
         return [dict.fromkeys(range(op.results[0].ndim - 1))] * 2
     body = op.callee.body if op.callee else None
@@ -58,7 +86,7 @@ def constrain_splits(mesh: Axes, main: Block) -> None:
         splits, count = _safe_splits(op, mesh), len(op.operands)
         operands = list(map(_constrained, op.operands, splits))
         types = [(x.extent, x.dtype) for x in op.results]
-        results = emit_many(op.name, operands, types, op.attributes)
+        results = emit_many(op.name, operands, types, op.attributes, op.regions)
         results = list(map(_constrained, results, splits[count:]))
         # One op must stand for all the results.
         return results[0] if len(results) == 1 else barrier(*results)[0]

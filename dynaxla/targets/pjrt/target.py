@@ -10,13 +10,14 @@ from dynaxla.compat import pjrt
 from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo
 from dynaxla.settings import Settings
 from dynaxla.targets.base import Memory, Target, Unguarded
-from dynaxla.targets.pjrt import constraints, halos, sharding, unflatten
+from dynaxla.targets.pjrt import constraints, extremes, halos, sharding, unflatten
 
 
 def mesh_passes(mesh: pjrt.Axes) -> list[Callable[[hlo.Block], None]]:
     return [
         sharding.leave_flags_apart,
         unflatten.keep_leading_axes,
+        extremes.compare_as_integers,
         halos.isolate_paddings,
         functools.partial(constraints.constrain_splits, mesh),
     ]

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from dynaxla.hlo import dtypes, shapes, static
-from dynaxla.hlo.elementwise import bitcast, elementwise, is_nan, where
+from dynaxla.hlo.elementwise import elementwise
 from dynaxla.hlo.graph import Value, emit
-from dynaxla.hlo.reductions import Combiner, reduce_buffer
+from dynaxla.hlo.reductions import Combiner, from_keys, reduce_buffer, to_keys
 from dynaxla.lowering.storing import stored
 from dynaxla.targets.cpu.products import column_sums
 
@@ -67,7 +67,8 @@ def _reduce_axis(x: Value, axis: int, combiner: Combiner) -> Value:
     if combiner in ("maximum", "minimum") and _is_wide_and_tall(x, axis):
         return _reduce_rows_in_parts(x, axis, combiner)
     if combiner in ("maximum", "minimum") and x.dtype is dtypes.f32 and length >= 16:
-        return _extreme_by_bits(x, axis, combiner)
+        # A maximum of integers vectorizes; one of floats, which must keep NaN, does not.
+        return from_keys(_reduce_at_once(to_keys(x, combiner), [axis], combiner))
     return _reduce_at_once(x, [axis], combiner)
 
 
@@ -85,14 +86,3 @@ def _reduce_rows_in_parts(x: Value, axis: int, combiner: Combiner) -> Value:
     parts = [static.slice_axis(x, axis, start, rows) for start in starts]
     combined = functools.reduce(functools.partial(elementwise, combiner), parts)
     return _reduce_axis(stored(combined), axis, combiner)
-
-
-def _extreme_by_bits(x: Value, axis: int, combiner: Combiner) -> Value:
-    """Compare floats as integers, which vectorizes where a NaN-aware maximum does not."""
-
-    def reorder(bits: Value) -> Value:
-        return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-
-    winner = dtypes.i32.highest if combiner == "maximum" else dtypes.i32.lowest
-    keys = where(is_nan(x), winner, reorder(bitcast(x, dtypes.i32)))
-    return bitcast(reorder(_reduce_at_once(keys, [axis], combiner)), dtypes.f32)
