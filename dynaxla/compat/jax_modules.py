@@ -27,6 +27,12 @@ def configured(values: Mapping[str, Any]) -> Iterator[None]:
         yield
 
 
+def outer_ref() -> Any:
+    """A mutable int32 on the default device, which belongs to none of the current traces."""
+    with core.eval_context():
+        return jax.new_ref(jax.numpy.zeros((), "int32"))
+
+
 def private_functions(module_text: str) -> tuple[str, str, list[str]]:
     """The name of `main`, the module's symbols, and the targets of its custom calls.
 

@@ -130,7 +130,7 @@ def load(path: Path) -> Report:
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise UnreadableReport(f"{path} is not a report of `dynaxla run`")
         if (version := document.get("version")) not in range(1, VERSION + 1):
-            shown = f"{path} has format {version!s:.20}"
+            shown = f"{path} has format {version!r:.20}"
             raise UnreadableReport(f"{shown}; this dynaxla reads up to {VERSION}")
         return msgspec.convert(document, Report)
     except FileNotFoundError:

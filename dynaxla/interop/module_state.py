@@ -10,11 +10,16 @@ import numpy as np
 import torch
 from jax.experimental import io_callback
 
-from dynaxla.compat import aot_split
+from dynaxla.compat import aot_split, jax_modules
 from dynaxla.errors import DynaxlaError
 from dynaxla.interop.programs import to_numpy
 from dynaxla.interop.results import from_words, to_words
 from dynaxla.interop.tracing import JAX_TYPES, ArrayType
+
+
+def _no_tangent(array: Any) -> Any:
+    """A callback refuses any tangent, and `stop_gradient` would leave those of integers."""
+    return jax.lax.bitcast_convert_type(array, array.dtype)
 
 
 class ModuleState:
@@ -74,26 +79,30 @@ class ModuleState:
         buffers = (self.module.get_buffer(name).to(self.buffers[name].dtype) for name in names)
         return [to_words(to_numpy(buffer)) for buffer in buffers]
 
-    def _write(self, names: Sequence[str], failure: Any, *arrays: Any) -> None:
+    def _write(self, names: Sequence[str], failure: Any, *arrays: Any) -> Any:
         if failure:
-            return
+            return failure
         for name, array in zip(names, arrays, strict=True):
             shape, dtype, _ = self.buffers[name]
             data = from_words(array, JAX_TYPES[dtype]).reshape(-1).view(np.uint8)
             with torch.inference_mode():
                 self.module.get_buffer(name).copy_(torch.from_numpy(data).view(dtype).view(shape))
+        return failure
 
     def load(self, changing: Sequence[str]) -> list[Any]:
         """Within a JAX trace: every buffer, with those that change read each time that it runs."""
         arrays = dict(self._constants)
         if changing:
-            read, like = functools.partial(self._read, changing), [arrays[n] for n in changing]
-            arrays.update(zip(changing, io_callback(read, like, ordered=True), strict=True))
+            # JAX never hoists the read of a Ref from a loop, as it would the callback.
+            token, like = _no_tangent(jax_modules.outer_ref()[...]), [arrays[n] for n in changing]
+            current = io_callback(lambda _: self._read(changing), like, token, ordered=True)
+            arrays.update(zip(changing, current, strict=True))
         return list(arrays.values())
 
     def store(self, names: Sequence[str], arrays: Sequence[Any], failure: Any) -> None:
         """Within a JAX trace: write to the module each time that it runs, unless a check failed."""
         if names:
-            # A callback refuses any tangent. `stop_gradient` would leave those of integers.
-            plain = [jax.lax.bitcast_convert_type(x, x.dtype) for x in (failure, *arrays)]
-            io_callback(functools.partial(self._write, names), None, *plain, ordered=True)
+            write = functools.partial(self._write, names)
+            plain = map(_no_tangent, (failure, *arrays))
+            # The gradient of a loop would drop a callback whose result is not written anywhere.
+            jax_modules.outer_ref()[...] = io_callback(write, np.int32(0), *plain, ordered=True)

@@ -196,6 +196,13 @@ def test_buffers_are_updated_as_in_eager():
         got, grads = step(params, x.numpy())
         close(got, want := eager(x), 1e-4)
         close(grads["batch.bias"], torch.autograd.grad(want, eager.batch.bias)[0], 1e-4)
+
+    def twice(params):
+        return jax.lax.scan(
+            lambda total, _: (total + apply(params, x.numpy()), None), 0.0, length=2
+        )
+
+    close(jax.value_and_grad(twice, has_aux=True)(params)[0][0], eager(x) + eager(x), 1e-4)
     jax.effects_barrier()
     torch.testing.assert_close(model.state_dict(), eager.state_dict())
 
