@@ -154,12 +154,12 @@ def _saves_memory(layer: fx.Node, loss: fx.Node) -> bool:
     """
     x, wanted = _example(layer.args[0]), _wanted_gradients(layer)
     rows, width, classes = map(
-        hint, (math.prod(x.shape[:-1]), x.shape[-1], _example(layer).shape[-1])
+        sample, (math.prod(x.shape[:-1]), x.shape[-1], _example(layer).shape[-1])
     )
-    if rows == 0 or not width or not classes:
+    if not rows or not width:
         return False
-    if not any(wanted) or rows is None:
-        return not any(wanted)
+    if not any(wanted):
+        return True
     # Each gradient is kept in float32 at least, and perhaps with a copy of its operand.
     kept = rows * width + (classes * width if wanted[1] or not wanted[0] else 0)
     itemsize = _example(loss).dtype.itemsize

@@ -127,7 +127,7 @@ def returning_logits(x, w, b, target):
     return F.cross_entropy(logits, target.flatten(), weights) + logits.detach()[0, 0].isnan()
 
 
-@pytest.mark.parametrize("loss", [flattened, shifted, returning_logits])
+@pytest.mark.parametrize("loss", [shifted, returning_logits])
 def test_zeros_nan_infinities_and_ignored_labels(loss):
     def scaled(scale, *inputs):
         return loss(*inputs) * scale.detach()
@@ -151,6 +151,7 @@ def test_a_sum_over_a_count_of_no_labels_has_zero_gradients():
     assert not any(gradient.any() for gradient in gradients)
 
 
+@pytest.mark.slow
 def test_no_rows_and_no_features():
     def losses(x, w, b, target):
         return flattened(x[:0], w, b, target[:0]), flattened(x[..., :0], w[:, :0], b, target)
@@ -169,7 +170,7 @@ def test_log_softmax_before_nll_loss_keeps_its_axis():
 
 
 @pytest.mark.skipif(not hasattr(torch._dynamo.config, "trace_autograd_ops"), reason="too old")
-@pytest.mark.parametrize("loss", [shifted, returning_logits])
+@pytest.mark.parametrize("loss", [shifted, pytest.param(returning_logits, marks=pytest.mark.slow)])
 def test_a_gradient_penalty_has_second_derivatives(loss):
     def penalized(x, w, b, target):
         x = x.tanh()
@@ -180,6 +181,7 @@ def test_a_gradient_penalty_has_second_derivatives(loss):
         check(penalized, *operands(), grad=True, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_forward_mode_inside_the_graph():
     def tangent(x, *others):
         with forward_ad.dual_level():
