@@ -10,12 +10,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+# First, so that a private name that torch has moved gets an error that says so.
 from dynaxla.compat import required  # noqa: F401
-from dynaxla.diagnostics.preview import previewing
-from dynaxla.diagnostics.reporter import Reporter
-from dynaxla.diagnostics.verify import verifying
-from dynaxla.lowering import table
-from dynaxla.settings import Settings
 
 # isort: split
 from dynaxla import events
@@ -33,6 +29,9 @@ from dynaxla.compat.versions import naming_missing_hooks
 from dynaxla.compiler import background, disk, records
 from dynaxla.compiler.records import GraphRecord
 from dynaxla.diagnostics import recompiles, repro, unused
+from dynaxla.diagnostics.preview import previewing
+from dynaxla.diagnostics.reporter import Reporter
+from dynaxla.diagnostics.verify import verifying
 from dynaxla.errors import CompilationError, DynaxlaError
 from dynaxla.frontend import aliasing, integers, optimizers, retyped_views, shard_globs
 from dynaxla.frontend import pipeline as frontend
@@ -40,9 +39,11 @@ from dynaxla.frontend.decompositions import decompositions
 from dynaxla.frontend.importer import import_graph
 from dynaxla.frontend.source_lines import user_line
 from dynaxla.ir.plan import Plan, SymbolInfo, TensorType
+from dynaxla.lowering import table
 from dynaxla.options import Options, resolve
 from dynaxla.passes import pipeline
 from dynaxla.runtime.program import Program
+from dynaxla.settings import Settings
 
 log = logging.getLogger("dynaxla")
 

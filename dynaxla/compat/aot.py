@@ -39,8 +39,7 @@ def trace(
     """Run AOTAutograd, through its cache if there is a tag: all that `compiler` depends on."""
 
     def partition(*args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-        # To recompute a value in backward is right only if nothing has overwritten its operands.
-        split = min_cut_rematerialization_partition if functionalize else default_partition
+        split = min_cut_rematerialization_partition if functionalize else _without_recomputing
         halves = split(*args, **kwargs)
         compiler.adjust_split(*halves, kwargs["num_fwd_outputs"])
         return halves
@@ -81,6 +80,13 @@ def trace(
         except aot_cache.AssumptionFails:
             # torch would offer the same plan again, so the right one is kept under the next tag.
             cache_tag += "+"
+
+
+def _without_recomputing(joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """A write may have changed a value's operands by the time that backward would recompute it."""
+    for node in joint.graph.nodes:
+        node.meta.pop("recompute", None)
+    return default_partition(joint, *args, **kwargs)
 
 
 def _scatters_unchecked() -> contextlib.AbstractContextManager[Any]:

@@ -191,12 +191,12 @@ def accepts_current_call(other: Frame) -> bool:
 def library_loop() -> str:
     """The library function, if any, that seems to have made the arguments of the call being traced.
 
-    transformers' `generate` gives itself away by asking for a dict and passing a cache.
+    transformers' `generate` gives itself away by the two keywords that it always passes.
     """
     variables = traced_variables()
     keywords = variables.get("kwargs")
     given = variables | keywords if type(keywords) is dict else variables
-    is_decoding = given.get("return_dict") is True and given.get("past_key_values") is not None
+    is_decoding = given.get("return_dict") is True and type(given.get("use_cache")) is bool
     return "generate" if is_decoding else ""
 
 
@@ -305,8 +305,10 @@ _order_is_fixed = False
 
 @_or_else(lambda: None)
 def fix_search_order(fixed: bool = True) -> None:
-    """Dynamo moves a graph that it finds to the front of a list, where a thread that is searching
-    the list just then overlooks it, and traces it again."""
+    """Stop Dynamo from reordering its graphs by their last use. It has one switch for all backends.
+
+    A thread that searches the list while another reorders it can miss a graph, and trace it again.
+    """
     global _order_is_fixed
     if fixed != _order_is_fixed:
         torch._C._dynamo.eval_frame._set_lru_cache(not fixed)  # type: ignore[attr-defined]

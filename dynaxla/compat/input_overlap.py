@@ -34,11 +34,8 @@ def _overlap(views: Sequence[torch.Tensor]) -> bool:
 
 def _overlaps(tensors: Sequence[torch.Tensor], written: Collection[int]) -> list[Hashable]:
     """The place of each tensor in a written storage of which some views overlap."""
-    addresses = list(map(_address, tensors))
-    if len(set(addresses)) == len(addresses):
-        return []
     groups = defaultdict(list)
-    for position, address in enumerate(addresses):
+    for position, address in enumerate(map(_address, tensors)):
         groups[address].append(position)
     return [
         (position, group[0], x.storage_offset(), x._base is not None and x._base.shape)
@@ -50,9 +47,17 @@ def _overlaps(tensors: Sequence[torch.Tensor], written: Collection[int]) -> list
     ]
 
 
+def _is_weight(node: Node) -> bool:
+    source = getattr(node, "_dynamo_source", None)
+    return source is not None and "._parameters[" in trace_time.spelled(source)
+
+
 def guard(module: GraphModule, written: Collection[Node], fixed: Collection[Node]) -> None:
     """`written` and `fixed` are placeholders. The graph holds the storage offsets of `fixed`."""
-    nodes, read, tensors = trace_time.tensor_reader(module.graph.find_nodes(op="placeholder"))
+    # Every call pays for each tensor, and a module's weights do not come to share an input's memory.
+    inputs = module.graph.find_nodes(op="placeholder")
+    inputs = [node for node in inputs if node in written or not _is_weight(node)]
+    nodes, read, tensors = trace_time.tensor_reader(inputs)
     if not fixed and len(nodes) < 2:
         return
     are_written = {position for position, node in enumerate(nodes) if node in written}
@@ -62,5 +67,12 @@ def guard(module: GraphModule, written: Collection[Node], fixed: Collection[Node
         return _overlaps(given, are_written), [given[i].storage_offset() for i in are_fixed]
 
     traced = places(tensors)
-    text = "the inputs lie in memory as they did, where one is written"
-    trace_time.add_frame_guard(lambda local, scope: places(read(local, scope)) == traced, text)
+    count, accepts_separate = len(nodes), traced == ([], [])
+
+    def holds(local: Any, scope: Any) -> bool:
+        given = read(local, scope)
+        if accepts_separate and len(set(map(_address, given))) == count:
+            return True
+        return places(given) == traced
+
+    trace_time.add_frame_guard(holds, "inputs overlap a written one as they did")

@@ -11,17 +11,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import TorchPatcher, innermost_fn
+from torch._dynamo.eval_frame import TorchPatcher
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from dynaxla.compat.frame_hooks import is_for_dynaxla
 
 Step = Callable[..., None]
 
 
 @torch.compiler.assume_constant_result
 def _compiles_for_dynaxla() -> bool:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    backend = innermost_fn(InstructionTranslator.current_tx().output.compiler_fn)  # type: ignore[arg-type]
-    return "dynaxla" in (getattr(backend, name, "") for name in ("compiler_name", "_compiler_name"))
+    return is_for_dynaxla(InstructionTranslator.current_tx())
 
 
 def _substitute(original: Step, ours: Step, is_fused: bool) -> Step:

@@ -22,7 +22,7 @@ from torch.fx import Node
 from dynaxla.compat.tensors import has_memory
 
 
-def _spelled(source: Any) -> str:
+def spelled(source: Any) -> str:
     """As Python, with the frame's locals as ``L`` and its globals as ``G``."""
     return source.name() if callable(source.name) else source.name
 
@@ -30,7 +30,7 @@ def _spelled(source: Any) -> str:
 def value_at(tracer: Any, source: Any) -> Any:
     """The object that one of Dynamo's sources names in the call being traced."""
     scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
-    return eval(_spelled(source), dict(_get_closure_vars()), scope)
+    return eval(spelled(source), dict(_get_closure_vars()), scope)
 
 
 def _guard_identity(variable: Any) -> None:
@@ -134,8 +134,8 @@ def add_size_guard(sizes: Sequence[Any], holds: Callable[..., bool], text: str) 
     symbols = list(set().union(*(expression.free_symbols for expression in expressions)))
     if not all(known.get(symbol) for symbol in symbols):
         return
-    spelled = "".join(f"{_spelled(known[symbol][0])}, " for symbol in symbols)
-    read = eval(f"lambda L, G: ({spelled})", dict(_get_closure_vars()))
+    listed = "".join(f"{spelled(known[symbol][0])}, " for symbol in symbols)
+    read = eval(f"lambda L, G: ({listed})", dict(_get_closure_vars()))
 
     @functools.lru_cache(maxsize=1024)
     def holds_for(values: tuple[int, ...]) -> bool:
@@ -156,15 +156,15 @@ def tensor_reader(
     if output is None or output.package is not None:
         return [], lambda local, scope: (), ()
     names = {
-        node: _spelled(argument.source)
+        node: spelled(argument.source)
         for node in placeholders
         if (argument := node.meta.get("grapharg")) and argument.is_tensor and argument.source
         if type(x := argument.example) in (torch.Tensor, torch.nn.Parameter) and has_memory(x)
         if not is_constant_source(argument.source)
         if argument.source.guard_source is not GuardSource.SYNTHETIC_LOCAL
     }
-    spelled = "".join(f"{name}, " for name in names.values())
-    read = eval(f"lambda L, G: ({spelled})", dict(_get_closure_vars()))
+    listed = "".join(f"{name}, " for name in names.values())
+    read = eval(f"lambda L, G: ({listed})", dict(_get_closure_vars()))
     return list(names), read, read(output.local_scope, output.global_scope)
 
 

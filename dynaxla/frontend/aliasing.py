@@ -5,9 +5,9 @@ That has no meaning where elements of a view overlap, forgets what `unfold` leav
 the new value another place in memory than the one that `as_strided` addresses.
 """
 
-import inspect
 import math
 import operator
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,34 +24,14 @@ from dynaxla.ir import layout
 from dynaxla.ir.plan import leaves
 from dynaxla.ir.traced_types import is_strided
 
-_ASSIGNING = {"setitem"} | {
-    f"i{name}"
-    for name in [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    ]
-}
-_ONLY_METADATA = {
-    f"{name}_"
-    for name in ["t", "transpose", "swapaxes", "swapdims", "squeeze", "unsqueeze", "as_strided"]
-}
+_ASSIGNING = re.compile("setitem|i(add|sub|mul|truediv|floordiv|mod|pow|and|or|xor|[lr]shift)")
+_ONLY_METADATA = re.compile("(t|transpose|swapaxes|swapdims|squeeze|unsqueeze|as_strided)_")
 
 
 def example(node: Any) -> Any:
     """Dynamo and export keep it under different keys."""
-    return (
-        node.meta.get("example_value", node.meta.get("val")) if isinstance(node, fx.Node) else None
-    )
+    meta = node.meta if isinstance(node, fx.Node) else {}
+    return meta.get("example_value", meta.get("val"))
 
 
 def name_of(node: fx.Node) -> str:
@@ -65,15 +45,14 @@ def name_of(node: fx.Node) -> str:
 def _is_asked_in_place(node: fx.Node) -> bool:
     """As in ``F.relu(x, True)``."""
     code = getattr(node.target, "__code__", None)
-    if code is None or "inplace" not in code.co_varnames[: code.co_argcount]:
-        return node.kwargs.get("inplace") is True
-    return bool(
-        inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments.get("inplace")
-    )  # type: ignore[arg-type]
+    by_name = dict(
+        zip(code.co_varnames[: code.co_argcount] if code else (), node.args, strict=False)
+    )
+    return (by_name | dict(node.kwargs)).get("inplace") is True
 
 
 def changes_metadata(node: fx.Node) -> bool:
-    return name_of(node) in _ONLY_METADATA
+    return bool(_ONLY_METADATA.fullmatch(name_of(node)))
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
@@ -84,7 +63,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
     written = [node.kwargs.get("out"), written_arguments(node.target, node.args, node.kwargs)]
     if name.endswith("_") and node.target not in (operator.and_, operator.or_):
         written.append(node.args[:1] or node.kwargs.get("tensor"))
-    elif name in _ASSIGNING or _is_asked_in_place(node):
+    elif _ASSIGNING.fullmatch(name) or _is_asked_in_place(node):
         written.append(node.args[:1])
     return [x for x in leaves(written) if is_strided(example(x))]
 
@@ -123,7 +102,7 @@ def _is_contiguous(node: fx.Node) -> bool:
     return is_strided(tensor) and layout.is_dense(*_geometry(tensor))
 
 
-def _calls(module: fx.GraphModule) -> Iterator[fx.Node]:
+def _all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
     for inner in module.modules():
         if isinstance(inner, fx.GraphModule):
             yield from inner.graph.nodes
@@ -156,14 +135,14 @@ class Writes:
         self.by_storage: dict[int, list[fx.Node]] = {}
         self.through: dict[fx.Node, None] = {}
         """The written tensors, and all of which they are views."""
-        for node in _calls(module):
+        for node in _all_nodes(module):
             for target in written_by(node):
                 self.by_storage.setdefault(storage_id(example(target)), []).append(target)
                 self.through |= dict.fromkeys(lineage(target))
 
     def _strided_views(self) -> Iterator[tuple[fx.Node, fx.Node]]:
         """Each `as_strided` of a written storage, and the owner of that."""
-        for node in _calls(self.module) if self.by_storage else ():
+        for node in _all_nodes(self.module) if self.by_storage else ():
             if name_of(node).startswith("as_strided"):
                 owner = _storage_owner(node.all_input_nodes[0])
                 if storage_id(example(owner)) in self.by_storage:
@@ -206,16 +185,16 @@ class Writes:
             if example(view).dtype is example(owner := _storage_owner(view)).dtype
         }
         for view, owner in refused.items():
-            users, last = list(view.users), view.next
-            with view.graph.inserting_before(last):
-                place = (
-                    view.graph.call_method(q, (view,)) for q in ("size", "stride", "storage_offset")
-                )
-                restated = view.graph.call_method("as_strided", (owner, *place))
+            graph, users = view.graph, list(view.users)
+            with graph.inserting_before(view.next):
+                place = [
+                    graph.call_method(n, (view,)) for n in ("size", "stride", "storage_offset")
+                ]
+                restated = graph.call_method("as_strided", (owner, *place))
             restated.meta = dict(view.meta)
             for user in users:
                 user.replace_input_with(view, restated)
-            view.graph.owning_module.recompile()  # type: ignore[union-attr]
+            graph.owning_module.recompile()  # type: ignore[union-attr]
         return list(refused.values())
 
 
@@ -223,16 +202,30 @@ def _reads_alike_in_a_copy(view: fx.Node, owner: fx.Node) -> bool:
     tensor, (shape, strides) = example(view), _geometry(example(owner))
     start = symbolic.sample(example(owner).storage_offset())
     has_offset = len(view.args) > 3 or "storage_offset" in view.kwargs
-    last = symbolic.sample(tensor.storage_offset()) + sum(
-        (n - 1) * s for n, s in zip(*_geometry(tensor), strict=True)
-    )
+    reach = sum((n - 1) * stride for n, stride in zip(*_geometry(tensor), strict=True))
+    last = symbolic.sample(tensor.storage_offset()) + reach
     is_dense = layout.is_dense(shape, strides, layout.physical_order(shape, strides))
     return is_dense and not (has_offset and start) and last < start + math.prod(shape)
+
+
+def _fill_diagonals_as_views(module: fx.GraphModule) -> None:
+    """`fill_diagonal_` hides an `as_strided`, which torch refuses on most views."""
+    for node in list(_all_nodes(module)):
+        is_plain = name_of(node) == "fill_diagonal_" and len(node.args) == 2 and not node.kwargs
+        if is_plain and example(node).ndim == 2:
+            graph, (matrix, value) = node.graph, node.args
+            with graph.inserting_before(node):
+                diagonal = graph.call_method("diagonal", (matrix,))
+            diagonal.meta = node.meta | {"example_value": None}
+            node.replace_all_uses_with(matrix)  # type: ignore[arg-type]
+            node.op, node.target, node.args = "call_method", "fill_", (diagonal, value)
+            graph.owning_module.recompile()  # type: ignore[union-attr]
 
 
 def prepare_writes(module: fx.GraphModule, functionalize: bool) -> bool:
     """Make Dynamo's graph safe to trace. Returns whether it is to be functionalized."""
     writes = Writes(module)
+    _fill_diagonals_as_views(module)  # Afterwards, for the new views have no examples.
     functionalize = functionalize and writes.first_unsafe() is None
     fixed = []
     if not functionalize:

@@ -84,7 +84,7 @@ class _Importer:
             if isinstance(container, list | tuple):
                 return container[position]
         if target in _SIZE_QUERIES and not self._has_own_sizes(node.all_input_nodes[0]):
-            # Asking the tensor would force XLA to hand it out.
+            # A query of the tensor itself would make it a result of its segment.
             size = size_of(traced, self.known)
             if size is not None:
                 return size
@@ -111,7 +111,10 @@ class _Importer:
         return bool(self.gradients) and node not in self.gradients and "RECOMPUTE" in policy
 
     def _adopt_orphans(self, node: fx.Node) -> None:
-        """Merging two equal `nonzero` calls leaves the second one's symbol without a source."""
+        """Define the sizes of an `index` whose `nonzero` torch has merged with an equal one.
+
+        Its traced shape still has the symbol of the call that was removed.
+        """
         traced = [symbolic.symbol_facts(size) for size in node.meta["val"].shape]
         if all(facts is None or facts.name in self.known for facts in traced):
             return

@@ -28,7 +28,7 @@ _SLOWDOWN_ON_ONE_AXIS = 1.5
 _SLOWDOWN_ON_SEVERAL = 2.0
 _SPOT_CHECKS = 2
 _MOST_CALLS = 2048
-# Sizes 0 and 1 double the graphs with each axis, which soon passes torch's default limit of 8.
+# Beyond Dynamo's recompile limit: sizes 0 and 1 double the graphs with each axis.
 _GRAPHS_PER_FUNCTION = 64
 
 
@@ -107,7 +107,7 @@ class _Campaign:
                 families.setdefault(family, []).append(point)
             elif not is_regular(point):
                 return False
-        # The function may do what no line shows, such as rounding a length up.
+        # Try a few predictions: the function may be nonlinear in a size, as when it rounds one up.
         choose = random.Random(0).choices
         return all(
             is_regular(point, family)

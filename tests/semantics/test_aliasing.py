@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import dynaxla
 from tests.helpers import on_xla, value_and_grads
@@ -62,6 +63,25 @@ def test_the_gradient_of_a_written_input():
 
     fast = on_xla(fn)
     assert_close(*(value_and_grads(lambda x, f=f: f(x * 1), numbers(6)) for f in (fast, fn)))
+
+
+def test_a_checkpoint_after_such_a_write():
+    def fn(x):
+        y = x.sin() * 1
+        y.unfold(0, 1, 2).mul_(2)
+        z = checkpoint(lambda a: a.cos() * a, y, use_reentrant=False)
+        return z.add_(y).exp()
+
+    assert_close(*(value_and_grads(f, numbers(4)) for f in (on_xla(fn), fn)))
+
+
+def test_the_diagonal_of_a_view_is_filled():
+    def fn(x):
+        y = x * 2
+        return x.fill_diagonal_(7) + 0, y[1:].t().fill_diagonal_(-1), y
+
+    check_calls(fn, lambda: [numbers(12).view(3, 4)], lambda: [numbers(36).view(4, 9)[1:, 1::2]])
+    assert not dynaxla.stats().fallback_ops
 
 
 def test_a_write_to_an_input_that_overlaps_itself():
