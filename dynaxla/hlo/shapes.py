@@ -43,7 +43,7 @@ def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
     return broadcast_in_dim(x, shape, range(len(shape) - x.ndim, len(shape)))
 
 
-def _is_spread(x: Value, axis: int) -> bool:
+def is_spread(x: Value, axis: int) -> bool:
     """Whether `x` only repeats itself along `axis`, so that any packing suits it."""
     if x.op.name != "broadcast_in_dim":
         return False
@@ -60,7 +60,7 @@ def broadcast_shape(values: Sequence[Value]) -> Shape:
         for axis, dim in enumerate(value.shape):
             target = axis + rank - value.ndim
             if not settled[target] and not sizes.same(dim, 1):
-                shape[target], settled[target] = dim, not _is_spread(value, axis)
+                shape[target], settled[target] = dim, not is_spread(value, axis)
     return tuple(shape)
 
 
@@ -70,7 +70,7 @@ def conform(x: Value, shape: Sequence[Dim]) -> Value:
         return x
     x = broadcast_to(x, shape)
     for axis, dim in enumerate(shape):
-        if _is_spread(x, axis) and axes.capacity(dim) == x.extent[axis]:
+        if is_spread(x, axis) and axes.capacity(dim) == x.extent[axis]:
             x = x.labelled(replaced(x.shape, axis, dim))
     return padding.align(x, shape)
 

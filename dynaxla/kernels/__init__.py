@@ -6,6 +6,7 @@ thread runs a task changes no bit of the result.
 
     tiles, formats          the tables: instruction sets, and how weights are stored
     dots, panels            products with weights whose summed axis is minor, and major
-    code                    what kernels are written in
+    attention/              forward and backward
+    code, vectors           what kernels are written in
     handler, library        sharing tasks among XLA's threads; compiling and loading
 """

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -77,9 +77,19 @@ class Pointer:
     def store(self, value: Value) -> None:
         self.code.store(value, self.value, align=1)
 
-    def clear(self, size: Int) -> None:
+    def store_all(self, vectors: Iterable[Value]) -> None:
+        """One after another."""
+        for position, vector in enumerate(vectors):
+            (self + position * vector.type.count).store(vector)
+
+    def add_all(self, vectors: Iterable[Value]) -> None:
+        for position, vector in enumerate(vectors):
+            at = self + position * vector.type.count
+            at.store(self.code.plus(at.load(vector.type.count), vector))
+
+    def clear(self, size: Int | int) -> None:
         """`size` is in bytes."""
-        self.code.external("llvm.memset.p0.i64", void, self.value, i8(0), size.value, i1(0))
+        self.code.external("llvm.memset.p0.i64", void, self.value, i8(0), _integer(size), i1(0))
 
     def prefetch(self) -> None:
         """Into the second-level cache. Any address will do, even one that cannot be read."""
@@ -177,25 +187,6 @@ class Code(ir.IRBuilder):
 
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
         return self.external(f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
-
-    def sums(self, vectors: Sequence[Value]) -> Value:
-        """One vector, whose lane i is the sum of ``vectors[i]``. All are added in one order."""
-        lanes = vectors[0].type.count
-        # Each round halves the vectors: a lane keeps its own of one, and adds its partner's.
-        for bit in (1 << shift for shift in range(lanes.bit_length() - 1)):
-            own = [lane + lanes * bool(lane & bit) for lane in range(lanes)]
-            partner = [lane ^ bit for lane in own]
-            vectors = [
-                self.plus(self.shuffle(a, b, own), self.shuffle(a, b, partner))
-                for a, b in _pairs(vectors)
-            ]
-        while len(vectors) > 1:
-            vectors = [self.shuffle(a, b, range(2 * a.type.count)) for a, b in _pairs(vectors)]
-        return vectors[0]
-
-
-def _pairs(vectors: Sequence[Value]) -> Iterable[tuple[Value, Value]]:
-    return zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
 
 
 def like(vector: Value, element: ir.Type) -> ir.VectorType:

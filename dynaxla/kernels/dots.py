@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from dynaxla.kernels import tasks
+from dynaxla.kernels import tasks, vectors
 from dynaxla.kernels.code import (
     CACHE_LINE,
     Code,
@@ -63,7 +63,7 @@ class Dots(Kernel):
     prefetches: int
     """In each step."""
 
-    Sizes = Sizes
+    sizes_type = Sizes
     buffer_count = 3
 
     @property
@@ -156,7 +156,7 @@ class Dots(Kernel):
                     initial = [code.neg(v) for v in self._sweep([None], columns, span, initial)]
                 with code.loop(part.first_row, part.row_stop, self.rows) as row:
                     rows = [x + index * length for index in part.rows_from(row, self.rows)]
-                    sums = code.sums(self._sweep([*rows], columns, span, initial, ahead))
+                    sums = vectors.sums(code, self._sweep([*rows], columns, span, initial, ahead))
                     for i in range(self.rows):
                         with code.if_then(row + i < part.row_stop):
                             at = out + (row + i) * sizes.columns + column

@@ -1,7 +1,8 @@
 """Turns kernels into object code, and object code into targets of XLA's custom calls."""
 
 import abc
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from llvmlite import binding as llvm
@@ -19,10 +20,10 @@ _PLAIN_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 
 
 class Kernel(abc.ABC):
-    """Its first operand holds the fields of `Sizes` as int64. The first of those is `tasks`."""
+    """Its first operand holds the fields of `sizes_type` as int64, starting with `tasks`."""
 
     tile: Tile
-    Sizes: ClassVar[Any]
+    sizes_type: ClassVar[Any]
 
     @property
     @abc.abstractmethod
@@ -47,6 +48,16 @@ def best_tile() -> Tile | None:
     return next(iter(tiles.runnable()), None) if ffi.version() else None
 
 
+def flattened(sizes: tuple[Any, ...]) -> list[Any]:
+    """A field may itself be a named tuple."""
+    return [x for size in sizes for x in (flattened(size) if isinstance(size, tuple) else [size])]
+
+
+def _filled(kind: Any, numbers: Iterator[Int]) -> Any:
+    fields = kind.__annotations__.values()
+    return kind(*(next(numbers) if field is Any else _filled(field, numbers) for field in fields))
+
+
 def _machine(architecture: str, features: Iterable[str]) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -66,8 +77,8 @@ def generate(kernel: Kernel) -> bytes:
     table, task = code.arguments
     count = 1 + kernel.buffer_count
     first, *buffers = (Pointer(code, (table.to(address) + i).load()) for i in range(count))
-    sizes = [Int(code, (first.to(i64) + i).load()) for i in range(len(kernel.Sizes._fields))]
-    kernel.write_task(code, task, kernel.Sizes(*sizes), *buffers)
+    numbers = (Int(code, (first.to(i64) + i).load()) for i in itertools.count())
+    kernel.write_task(code, task, _filled(kernel.sizes_type, numbers), *buffers)
     code.ret_void()
     add_handler(module, code.function, count)
 

@@ -9,17 +9,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dynaxla.kernels import tasks
+from dynaxla.kernels import tasks, vectors
 from dynaxla.kernels.code import (
     CACHE_LINE,
     Code,
     Int,
     Pointer,
     Value,
-    Variable,
     even_part,
     f32,
-    zeros,
 )
 from dynaxla.kernels.formats import Format, GroupedInt4
 from dynaxla.kernels.library import Kernel
@@ -64,7 +62,7 @@ class Panels(Kernel):
     rows: int
     is_staged: bool
 
-    Sizes = Sizes
+    sizes_type = Sizes
 
     @property
     def name(self) -> str:
@@ -116,8 +114,7 @@ class Panels(Kernel):
         with code.loop(start, stop, _BLOCK) as first:
             read = reader(first)
             with code.loop(first, code.minimum(first + _BLOCK, stop)) as k:
-                for i, vector in enumerate(read(k)):
-                    (panel + (k - start) * self.width + i * lanes).store(vector)
+                (panel + (k - start) * self.width).store_all(read(k))
         return lambda k: (
             (panel + (k - start) * self.width + i).load(lanes) for i in range(0, self.width, lanes)
         )
@@ -152,7 +149,13 @@ class Panels(Kernel):
             read = self._stage(code, start, stop, reader) if self.is_staged else reader(start)
             with code.loop(part.first_row, part.row_stop, self.rows) as row:
                 rows = [x + index * sizes.length for index in part.rows_from(row, self.rows)]
-                totals = multiply(code, rows, read, (start, stop), width // lanes, lanes)
+                totals = vectors.outer_products(
+                    code,
+                    (start, stop),
+                    (self.rows, width // lanes, lanes),
+                    lambda i, k: (rows[i] + k).load(),
+                    read,
+                )
                 for i, own in enumerate(totals):
                     corner = out + (row + i) * sizes.columns + column
                     with (
@@ -160,32 +163,12 @@ class Panels(Kernel):
                         code.if_else(start > 0) as (later, first),
                     ):
                         with first:
-                            for j, total in enumerate(own):
-                                (corner + j * lanes).store(total)
+                            corner.store_all(own)
                         with later:
                             for j, total in enumerate(own):
                                 old = (corner + j * lanes).load(lanes)
                                 new = code.select(is_new[j], code.fadd(old, total), old)
                                 (corner + j * lanes).store(new)
-
-
-def multiply(
-    code: Code, rows: list[Pointer], read: Reader, span: tuple[Int, Int], vectors: int, lanes: int
-) -> list[list[Value]]:
-    """For each row, the sum over k in `span` of ``row[k] * read(k)``."""
-    totals = [[Variable(code, zeros(f32, lanes)) for _ in range(vectors)] for _ in rows]
-    with code.loop(*span) as k:
-        xs, panel = (code.splat((row + k).load(), lanes) for row in rows), read(k)
-        # Registers hold the shorter side whole, and one vector of the other at a time.
-        if len(rows) < vectors:
-            held = list(enumerate(xs))
-            pairs = ((i, j, x, w) for j, w in enumerate(panel) for i, x in held)
-        else:
-            held = list(enumerate(panel))
-            pairs = ((i, j, x, w) for i, x in enumerate(xs) for j, w in held)
-        for i, j, x, w in pairs:
-            totals[i][j].value = code.multiply_add(x, w, totals[i][j].value)
-    return [[total.value for total in own] for own in totals]
 
 
 Plan = tuple[Panels, Sizes]

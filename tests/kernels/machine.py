@@ -44,7 +44,9 @@ def run(kernel, sizes, operands, results):
     """`results` hold what a kernel finds there. Either order of tasks must give the same bits."""
     outcomes = []
     for at_end in (False, True):
-        buffers = [fenced(x, at_end) for x in (torch.tensor(sizes), *operands, *results)]
+        buffers = [
+            fenced(x, at_end) for x in (torch.tensor(library.flattened(sizes)), *operands, *results)
+        ]
         table = torch.tensor([x.data_ptr() for x in buffers])
         for task in sorted(range(sizes.tasks), reverse=at_end):
             _linked(kernel)[0](table.data_ptr(), task)

@@ -11,7 +11,14 @@ from torch.testing import assert_close
 import dynaxla
 from dynaxla.compat import ffi
 from dynaxla.kernels import library
-from tests.helpers import check, latest_executable, on_xla
+from tests.helpers import (
+    check,
+    latest_executable,
+    on_xla,
+    slow_except,
+    temporary_bytes,
+    value_and_grads,
+)
 
 pytestmark = pytest.mark.skipif(not library.tiles.runnable(), reason="this CPU has no tile")
 
@@ -141,3 +148,66 @@ def test_a_tiny_llama_decodes_as_in_eager():
         )
     assert_close(logits[1], logits[0])
     assert len(kernels_called()) >= 6
+
+
+def attend(query, key, value, mask=None):
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, enable_gqa=True
+    )
+
+
+@pytest.mark.parametrize("has_mask", slow_except([False, True], True))
+def test_attention_and_its_gradient_at_true_lengths_inside_a_bucket(has_mask):
+    def layer(query, key, value, *mask):
+        # The padding is zero, which this turns into NaN. Each operand has a layout of its own.
+        query, key, value = (
+            (x * x / x).unflatten(2, (n, 32)) for x, n in [(query, 4), (key, 2), (value, 2)]
+        )
+        return attend(
+            query.transpose(1, 2),
+            key.transpose(1, 2).contiguous(),
+            value.permute(1, 2, 0, 3),
+            *mask,
+        )
+
+    def inputs(batch, queries, keys):
+        shapes = (batch, queries, 128), (batch, keys, 64), (keys, batch, 64)
+        mask = [torch.rand(batch, 1, queries, keys) < 0.7] * has_mask
+        return [*map(torch.randn, shapes), *mask]
+
+    fast = on_xla(layer, buckets=[5, 70], dynamic=True)
+    for lengths in ((3, 33, 57), (5, 70, 7)):
+        arguments = inputs(*lengths)
+        assert_close(value_and_grads(fast, *arguments), value_and_grads(layer, *arguments))
+    assert [name for name in kernels_called() if "attention_backward" in name]
+
+
+@pytest.mark.parametrize("dtype", slow_except([torch.float32, torch.bfloat16], torch.bfloat16))
+def test_a_step_reads_only_the_filled_part_of_a_static_cache(dtype):
+    def step(query, row, keys, values, position):
+        keys.index_copy_(2, position, row)
+        values[:, :, position] = row * 2
+        return attend(query, keys, values, torch.arange(keys.shape[2])[None] <= position)
+
+    query, row = torch.randn(2, 4, 1, 32, dtype=dtype), torch.randn(2, 2, 1, 32, dtype=dtype)
+    cache, position = torch.randn(2, 2, 2, 1000, 32, dtype=dtype), torch.tensor([70])
+    want = step(query, row, *cache.clone(), position)
+    cache[:, :, :, 128:] = torch.nan
+    got = on_xla(step)(query, row, cache[0].clone(), cache[1].clone(), position)
+    assert_close(got, want, **({"rtol": 0.02, "atol": 0.01} if dtype is torch.bfloat16 else {}))
+    assert temporary_bytes() < cache[0].nbytes / 10
+
+
+def test_long_attention_stays_in_the_executable():
+    x = torch.randn(1, 4, 1024, 64)
+    assert_close(torch.compile(attend, backend="dynaxla")(x, x, x), attend(x, x, x))
+    assert kernels_called() and not dynaxla.stats().delegated_ops
+
+
+def test_an_expanded_mask_stays_small():
+    def layer(x, mask):
+        return attend(x, x, x, mask.expand(2, 8, 200, 200))
+
+    x, mask = torch.randn(2, 8, 200, 16), torch.randn(2, 1, 1, 200)
+    check(layer, x, mask)
+    assert kernels_called() and temporary_bytes() < 2 * x.nbytes

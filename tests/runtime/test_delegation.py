@@ -34,7 +34,7 @@ def test_long_attention_is_delegated_with_its_gradient_and_at_other_lengths():
         shared = (x[:, :2] * 0.5).repeat_interleave(2, 1)
         return F.scaled_dot_product_attention(x.sin(), shared, shared, is_causal=True).mT + 1
 
-    fast = torch.compile(attend, backend="dynaxla", dynamic=True)
+    fast = torch.compile(attend, backend="dynaxla", dynamic=True, options={"kernels": "xla"})
     for length in (1030, 37):
         x = torch.randn(1, 4, length, 64, requires_grad=True)
         ours, eager = ((y, torch.autograd.grad(y.square().sum(), x)) for y in (fast(x), attend(x)))

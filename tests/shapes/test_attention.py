@@ -9,6 +9,7 @@ CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 @pytest.fixture
 def small_blocks(monkeypatch):
+    monkeypatch.setenv("DYNAXLA_KERNELS", "xla")
     monkeypatch.setattr("dynaxla.targets.cpu.rules.attention._SCORES_PER_BLOCK", 1)
     monkeypatch.setattr("dynaxla.targets.cpu.rules.attention._FEWEST_QUERIES", 2)
 

@@ -11,6 +11,8 @@ import torch
 
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Node, Plan, TensorType
+from dynaxla.targets.cpu import kernel_calls
+from dynaxla.targets.cpu.rules import kernel_attention
 
 Condition = Callable[[dict[str, Any], Plan], bool]
 """On the op's arguments by name, and its plan."""
@@ -66,7 +68,8 @@ def _is_long_attention(arguments: dict[str, Any], plan: Plan) -> bool:
     """ATen's kernel keeps a tile of scores in each core's cache; XLA's steps share every block."""
     query, key = arguments["query"].tensor, arguments["key"].tensor
     is_long = all(_as_traced(x.shape[2], plan) >= _LONG_ATTENTION for x in (query, key))
-    return is_long and query.dtype is torch.float32
+    has_kernel = kernel_attention.takes(kernel_calls.tile_for(plan.settings), query.shape[3])
+    return is_long and query.dtype is torch.float32 and not has_kernel
 
 
 _delegate(f"{_ATTENTION} {_ATTENTION}_backward", _is_long_attention)

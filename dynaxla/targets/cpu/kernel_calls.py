@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 from dynaxla import hlo
 from dynaxla.errors import NeedsExact
@@ -12,11 +13,16 @@ from dynaxla.ir.sizes import Dim
 from dynaxla.kernels import library
 from dynaxla.kernels.tiles import Tile
 from dynaxla.lowering.context import settings
+from dynaxla.settings import Settings
+
+
+def tile_for(chosen: Settings) -> Tile | None:
+    """None if modules must be plain StableHLO."""
+    return library.best_tile() if chosen.kernels else None
 
 
 def tile() -> Tile | None:
-    """None if this module must be plain StableHLO."""
-    return library.best_tile() if settings().kernels else None
+    return tile_for(settings())
 
 
 def prefix(dim: Dim) -> Dim:
@@ -30,13 +36,17 @@ def prefix(dim: Dim) -> Dim:
 
 
 def call(
-    kernel: library.Kernel, sizes: Sequence[Dim], operands: Sequence[Value], *results: Type
+    kernel: library.Kernel, sizes: tuple[Any, ...], operands: Sequence[Value], *results: Type
 ) -> list[Value]:
-    """Operands and results are row-major buffers, which the kernel trusts `sizes` to describe."""
+    """Operands and results are row-major buffers, which the kernel trusts `sizes` to describe.
+
+    A size may be symbolic, or a scalar value.
+    """
     assert len(operands) + len(results) == kernel.buffer_count
-    vector = hlo.constant([size if isinstance(size, int) else 0 for size in sizes], hlo.i64)
-    for position, size in enumerate(sizes):
+    flat = library.flattened(sizes)
+    vector = hlo.constant([size if isinstance(size, int) else 0 for size in flat], hlo.i64)
+    for position, size in enumerate(flat):
         if not isinstance(size, int):
             is_here = hlo.eq(hlo.iota(vector.shape, 0, hlo.i32), position)
-            vector = hlo.where(is_here, hlo.size_value(size), vector)
+            vector = hlo.where(is_here, hlo.as_value(size, hlo.i64), vector)
     return hlo.custom_call(library.target_of(kernel), [vector, *operands], results)

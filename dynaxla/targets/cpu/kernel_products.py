@@ -74,7 +74,7 @@ def _has_better_instructions(tile: Tile, factors: DType) -> bool:
     """Whether the CPU multiplies narrow matrices in a way that only YNNPACK may use."""
     if factors is hlo.bf16 and not tiles.has_dot(tile, "bf16"):
         return True
-    return not {"amx-tile", "i8mm", "sme"}.isdisjoint(tiles.host_features())
+    return not {"amx-tile", "i8mm"}.isdisjoint(tiles.host_features())
 
 
 def multiply(

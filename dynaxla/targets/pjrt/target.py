@@ -54,7 +54,8 @@ class Remote(Target):
     def try_lowering(
         self, node: Node, symbols: Mapping[str, SymbolInfo], settings: Settings
     ) -> frozenset[str]:
-        return self.compiler.try_lowering(node, symbols, settings)
+        plain = dataclasses.replace(settings, kernels=False)
+        return self.compiler.try_lowering(node, symbols, plain)
 
     def fit(self, segment: Segment, sizing: Sizing, settings: Settings) -> Sizing:
         return sharding.divisible(segment, sizing, settings, self.mesh) if self.mesh else sizing

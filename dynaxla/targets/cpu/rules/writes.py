@@ -23,6 +23,22 @@ def _with_row(x: Value, axis: int, index: Value, row: Value) -> Value:
     return hlo.where(hlo.eq(hlo.iota(x.shape, axis), hlo.reshape(index, [])), row, x)
 
 
+def without_row(x: Value, axis: int) -> tuple[Value, Value] | None:
+    """If `x` is such a selection along `axis`: the value before the write, and the row's index."""
+    if x.op.name != "select" or (test := x.op.operands[0].op).name != "compare":
+        return None
+    positions, index = (operand.op for operand in test.operands)
+    is_row = (
+        test.attributes["comparison_direction"].member == "EQ"
+        and positions.attributes.get("broadcast_dimensions") == (axis,)
+        and positions.operands[0].op.name == "iota"
+        and positions.operands[0].dtype is hlo.i64
+        and positions.operands[0].extent == (x.extent[axis],)
+        and index.attributes.get("broadcast_dimensions") == ()
+    )
+    return (x.op.operands[2].labelled(x.shape), index.operands[0]) if is_row else None
+
+
 @rule(aten.index_copy.default, target="cpu")
 def index_copy(op: Op, x: Value, dim: int, index: Value, source: Value) -> Any:
     if not _is_one_row(x, index):

@@ -1,0 +1,103 @@
+"""Arithmetic and movement on whole vectors, which several kernels share."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from dynaxla.kernels.code import Code, Int, Value, Variable, f32, i32, like, zeros
+
+# Adding this to a float rounds it to an integer, which the lowest bits of the sum then hold.
+_ROUNDER = 1.5 * 2**23
+# In two parts, of which the first has so few bits that its multiples are exact.
+_LOG_2 = 0.693359375, math.log(2) - 0.693359375
+_LOG_SMALLEST_NORMAL = -87.33
+
+
+def _bits(lanes: int) -> Iterator[int]:
+    return (1 << shift for shift in range(lanes.bit_length() - 1))
+
+
+def _pairs(vectors: Sequence[Value]) -> Iterable[tuple[Value, Value]]:
+    return zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+
+
+def sums(code: Code, vectors: Sequence[Value]) -> Value:
+    """One vector, whose lane i is the sum of ``vectors[i]``. All are added in one order."""
+    lanes = vectors[0].type.count
+    # Each round halves the vectors: a lane keeps its own of one, and adds its partner's.
+    for bit in _bits(lanes):
+        own = [lane + lanes * bool(lane & bit) for lane in range(lanes)]
+        partner = [lane ^ bit for lane in own]
+        vectors = [
+            code.plus(code.shuffle(a, b, own), code.shuffle(a, b, partner))
+            for a, b in _pairs(vectors)
+        ]
+    while len(vectors) > 1:
+        vectors = [code.shuffle(a, b, range(2 * a.type.count)) for a, b in _pairs(vectors)]
+    return vectors[0]
+
+
+def transposed(code: Code, vectors: Iterable[Value]) -> list[Value]:
+    """Of as many vectors as each has lanes."""
+    rows = list(vectors)
+    lanes = len(rows)
+    for bit in _bits(lanes):
+        upper = [lane - bit + lanes if lane & bit else lane for lane in range(lanes)]
+        lower = [lane + bit for lane in upper]
+        for i in (i for i in range(lanes) if not i & bit):
+            a, b = rows[i], rows[i + bit]
+            rows[i], rows[i + bit] = code.shuffle(a, b, upper), code.shuffle(a, b, lower)
+    return rows
+
+
+def larger(code: Code, a: Value, b: Value) -> Value:
+    """Where `b` is NaN, it is `a`."""
+    return code.select(code.fcmp_ordered(">", b, a), b, a)
+
+
+def largest_lane(code: Code, vector: Value) -> Value:
+    """In every lane."""
+    lanes = vector.type.count
+    for bit in _bits(lanes):
+        partners = code.shuffle(vector, vector, [lane ^ bit for lane in range(lanes)])
+        vector = larger(code, vector, partners)
+    return vector
+
+
+def exp(code: Code, x: Value) -> Value:
+    """For `x` below 88. It keeps NaN, and gives zero in place of a denormal."""
+    constant, words = x.type, like(x, i32)
+    rounded = code.multiply_add(x, constant(1 / math.log(2)), constant(_ROUNDER))
+    twos, rest = code.fsub(rounded, constant(_ROUNDER)), x
+    for part in _LOG_2:
+        rest = code.multiply_add(twos, constant(-part), rest)
+    series = constant(1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = code.multiply_add(series, rest, constant(1 / math.factorial(power)))
+    exponent = code.shl(code.add(code.bitcast(rounded, words), words(127)), words(23))
+    result = code.fmul(series, code.bitcast(exponent, constant))
+    is_tiny = code.fcmp_ordered("<", x, constant(_LOG_SMALLEST_NORMAL))
+    return code.select(is_tiny, constant(0.0), result)
+
+
+def outer_products(
+    code: Code,
+    span: tuple[Int | int, Int | int],
+    tile: tuple[int, int, int],
+    scalar: Callable[[int, Int], Value],
+    vectors: Callable[[Int], Iterable[Value]],
+) -> list[list[Value]]:
+    """For each row i, the sum of ``scalar(i, k) * vectors(k)``. `tile`: rows, vectors, lanes."""
+    rows, count, lanes = tile
+    totals = [[Variable(code, zeros(f32, lanes)) for _ in range(count)] for _ in range(rows)]
+    with code.loop(*span) as k:
+        xs, ws = (code.splat(scalar(i, k), lanes) for i in range(rows)), vectors(k)
+        # Registers hold the shorter side whole, and one vector of the other at a time.
+        if rows < count:
+            held = list(enumerate(xs))
+            pairs = ((i, j, x, w) for j, w in enumerate(ws) for i, x in held)
+        else:
+            held = list(enumerate(ws))
+            pairs = ((i, j, x, w) for i, x in enumerate(xs) for j, w in held)
+        for i, j, x, w in pairs:
+            totals[i][j].value = code.multiply_add(x, w, totals[i][j].value)
+    return [[total.value for total in own] for own in totals]
