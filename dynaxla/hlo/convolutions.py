@@ -61,6 +61,7 @@ def convolution(
 
 
 def _require_static(*dims: Dim) -> None:
+    """Raise `NeedsExact` if any is symbolic."""
     for dim in dims:
         int(dim)
 

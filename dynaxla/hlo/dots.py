@@ -1,6 +1,5 @@
 """Contractions of two operands."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -44,7 +43,7 @@ def precision_config(exact: bool) -> list[Enum]:
 
 def match_axes(a: Value, a_axis: int, b: Value, b_axis: int) -> tuple[Value, Value]:
     """Give two axes one packing, moving the smaller operand."""
-    if math.prod(a.extent) < math.prod(b.extent):
+    if a.volume < b.volume:
         return padding.repack(a, a_axis, b.shape[b_axis]), b
     return a, padding.repack(b, b_axis, a.shape[a_axis])
 

@@ -128,7 +128,7 @@ def convert(x: Value, dtype: DType) -> Value:
 
 
 def fence(x: Value, after: Collection[str]) -> Value:
-    """Hide from XLA's algebra that `x` comes from one of the ops `after`.
+    """Hide from XLA's algebraic simplifier that `x` comes from one of the ops `after`.
 
     Rounding to a type's own precision does that and, unlike a barrier, lets loops fuse.
     """

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -88,6 +89,11 @@ class Value:
     @property
     def numel(self) -> Dim:
         return sizes.numel(self.shape)
+
+    @property
+    def volume(self) -> int:
+        """The number of elements in its buffer, padding included."""
+        return math.prod(self.extent)
 
     @property
     def is_padded(self) -> bool:

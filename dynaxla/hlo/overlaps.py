@@ -2,7 +2,7 @@
 
 XLA moves reshapes across an update and then writes in place, although the loop that computes the
 update may still read the same buffer (openxla/xla#49176). Such an update is computed in full
-first. One that owes nothing to its target, as a new row of a KV cache, is left as it is.
+first. One that does not read its target, such as a new row of a KV cache, is left as it is.
 """
 
 from collections.abc import Iterable

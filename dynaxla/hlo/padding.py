@@ -4,7 +4,6 @@ Padding may hold anything, NaN included. It is replaced with `select` before it 
 result, and never multiplied away.
 """
 
-import math
 from collections.abc import Iterable, Sequence
 
 from dynaxla.errors import NeedsExact
@@ -126,7 +125,7 @@ def fit(x: Value, axis: int, dim: Dim) -> Value:
         # Gather more rows: a loop that pads what it gathers does not vectorize.
         rows, picks = x.op.operands[0].op.operands
         picks = static.grow(static.reshape(picks, x.extent[:-1]), axis, axes.capacity(dim))
-        picks = static.reshape(picks, [math.prod(picks.extent)])
+        picks = static.reshape(picks, [picks.volume])
         picks = emit("optimization_barrier", [picks], picks.shape, picks.dtype)
         return static.reshape(
             static.gather_axis(rows, 0, picks), static.replaced(x.shape, axis, dim)

@@ -1,4 +1,4 @@
-"""What passes over a built function share."""
+"""Helpers for the passes that rewrite a module after its ops have been emitted."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,6 +13,13 @@ UNFUSED = (
     *("if", "while", "optimization_barrier"),
 )
 """XLA stores the results of these, and never computes them within a reader's loop."""
+
+
+def behind(x: Value, names: Collection[str]) -> Value:
+    """The value that `x` comes from, going back through the ops `names`."""
+    while x.op.name in names:
+        x = x.op.operands[0]
+    return x
 
 
 def live_blocks(main: Block) -> list[tuple[Block, list[Instruction]]]:

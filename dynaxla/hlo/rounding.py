@@ -21,7 +21,7 @@ from dynaxla.hlo.rewriting import MOVES, live_blocks, wrap_results
 _PRODUCTS = ("multiply", "divide", "power", "rsqrt")
 # These hand a value on as it is, or may be simplified until they do.
 _TRANSPARENT = (*MOVES, "negate", "select", "reduce_precision", "pad", "concatenate", "gather")
-# These start by adding nothing to their operand.
+# None of these adds to its operand, so LLVM cannot contract a product into it.
 _NEVER_ADD = (
     *_PRODUCTS,
     *_TRANSPARENT,
@@ -52,7 +52,7 @@ def _contractible(ops: list[Instruction]) -> set[Instruction]:
 
 @overridable
 def uncontracted(total: Value) -> Value:
-    """For a compiler that drops barriers. LLVM sees through this only where no NaN can arise."""
+    """Hide `total` from LLVM where XLA drops barriers. LLVM sees through it if no NaN can arise."""
     return where(is_nan(total), math.nan, total)
 
 

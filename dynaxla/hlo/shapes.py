@@ -52,11 +52,11 @@ def is_spread(x: Value, axis: int) -> bool:
 
 
 def broadcast_shape(values: Sequence[Value]) -> Shape:
-    """The common shape, packed as the largest operand that has a packing to lose."""
+    """The common shape. Each axis is packed as in the largest operand that varies along it."""
     rank = max(value.ndim for value in values)
     shape: list[Dim] = [1] * rank
     settled = [False] * rank
-    for value in sorted(values, key=lambda value: -math.prod(value.extent)):
+    for value in sorted(values, key=lambda value: -value.volume):
         for axis, dim in enumerate(value.shape):
             target = axis + rank - value.ndim
             if not settled[target] and not sizes.same(dim, 1):
@@ -65,7 +65,7 @@ def broadcast_shape(values: Sequence[Value]) -> Shape:
 
 
 def conform(x: Value, shape: Sequence[Dim]) -> Value:
-    """Broadcast to `shape` and take on its very packing."""
+    """Broadcast to `shape` and repack to match it exactly."""
     if len(shape) == x.ndim and all(map(axes.same_packing, x.shape, shape)):
         return x
     x = broadcast_to(x, shape)
@@ -155,7 +155,7 @@ def _latest(x: Value, axis: int, start: Dim | Value) -> int:
 
 
 def _before_updates(x: Value, axis: int, start: int, length: int) -> tuple[Value, int]:
-    """Where a stretch of `x` can be read without making `x`, whose update may cost a whole copy."""
+    """An earlier value that holds this slice of `x`, and where. Updating `x` may copy all of it."""
     while x.op.name == "dynamic_update_slice" and not x.is_padded:
         old, update, *offsets = x.op.operands
         if offsets[axis].op.name != "constant":

@@ -44,7 +44,7 @@ def iota(length: int, dtype: DType) -> Value:
 def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     source = x.op.operands[0] if x.op.name == "reshape" else x
     extent = Value(x.op, 0, shape, x.dtype).extent
-    assert math.prod(extent) == math.prod(x.extent), f"cannot reshape {x} to {shape}"
+    assert math.prod(extent) == x.volume, f"cannot reshape {x} to {shape}"
     if extent == source.extent:
         return source.labelled(shape)
     return emit("reshape", [source], shape, x.dtype)

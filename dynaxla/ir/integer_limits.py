@@ -1,4 +1,4 @@
-"""The range in which a segment's changing ints must lie for XLA to give eager's result."""
+"""The range in which a segment's symbolic ints must lie for XLA to give eager's result."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,7 +26,7 @@ def _nodes(nodes: Iterable[Node]) -> Iterator[Node]:
 
 
 def expressions(segment: Segment) -> list[Size]:
-    """Those that it may compute in int64."""
+    """The size expressions that the segment may compute in int64."""
     found: list[Any] = []
     for node in _nodes(segment.nodes):
         found += node.arguments()
@@ -55,7 +55,7 @@ def _magnitude(number: Any, largest: Mapping[str, int]) -> float:
 
 
 def fit_int64(sizes: Iterable[Size], largest: Mapping[str, int]) -> bool:
-    """Whether all do, as long as no symbol's absolute value is above its `largest`."""
+    """Whether all `sizes` fit, as long as no symbol's magnitude is above its `largest`."""
     return all(_magnitude(size, largest) <= INT64.max for size in sizes)
 
 

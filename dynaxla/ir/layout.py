@@ -7,7 +7,7 @@ from typing import Any
 
 
 def physical_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """Axes by falling stride. Those whose stride says nothing stay where they are."""
+    """Axes by falling stride. Those of length one or stride zero stay where they are."""
     telling = [axis for axis, n in enumerate(shape) if n > 1 and strides[axis] > 0]
     ranked = iter(sorted(telling, key=lambda axis: -strides[axis]))
     return tuple(next(ranked) if axis in telling else axis for axis in range(len(shape)))

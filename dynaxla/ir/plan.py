@@ -164,7 +164,7 @@ class SymbolInfo:
     upper: float
     unbacked: bool
     sample: int
-    """The value when traced, or a plausible one. It settles nothing that a result depends on."""
+    """The value when traced, or a plausible one. No result may depend on it."""
     origin: str
     """Where the value comes from, in the user's terms."""
     has_changed: bool = False

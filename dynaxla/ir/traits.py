@@ -25,7 +25,7 @@ class Traits:
     random: bool = False
     """Reads or advances the state of a random number generator."""
     random_unless_zero: str = ""
-    """The parameter, if there is one, without which it draws nothing."""
+    """A parameter such as a dropout rate: the op is random unless that is zero."""
     mutating: bool = False
     view: bool = False
     """Its results share memory with its first argument."""

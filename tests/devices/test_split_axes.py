@@ -123,7 +123,9 @@ def test_a_scatter_whose_indices_are_split_unevenly():
 )
 def test_a_convolution_beside_an_unused_mesh_axis(shape, kernel, groups, axis):
     def convolved(x, weight):
-        return F.conv1d(x, weight, stride=2, padding=kernel[-1] // 2, groups=groups)
+        return F.conv1d(
+            x, weight, stride=1 + kernel[-1] // 2, padding=kernel[-1] // 2, groups=groups
+        )
 
     options = {"mesh": TWO_AXES, "shard": {"x": (*[None] * axis, "a")}}
     check(convolved, counting(*shape), counting(*kernel), grad=True, options=options)

@@ -1,32 +1,19 @@
 """Keep XLA from computing heavy ops on constants while it compiles.
 
-It would use its interpreter, which needs seconds for what compiled code does in a millisecond, as
-when a program pools `ones_like(x)` to count the elements of each window.
+Its constant folding uses an interpreter, which needs seconds for what compiled code does in a
+millisecond, as when a program pools `ones_like(x)` to count the elements of each window.
 """
-
-import math
 
 from dynaxla import hlo
 from dynaxla.hlo.graph import Block, Instruction
 from dynaxla.hlo.rewriting import live_blocks, replace_operands
 
 _HEAVY = (
-    "reduce_window",
-    "reduce",
-    "convolution",
-    "dot_general",
-    "fft",
-    "sort",
-    "scatter",
-    "gather",
-    "func.call",
+    *("reduce_window", "reduce", "convolution", "dot_general", "fft"),
+    *("sort", "scatter", "gather", "func.call"),
 )
 # The interpreter takes about 2 µs for each element that it reads, many times over in a window.
 _MOST_FOLDED_ELEMENTS = 256
-
-
-def _volume(op: Instruction) -> int:
-    return max(math.prod(x.extent) for x in (*op.operands, *op.results))
 
 
 def keep_heavy_constants(main: Block) -> None:
@@ -37,6 +24,9 @@ def keep_heavy_constants(main: Block) -> None:
             if op.name in ("if", "while", "optimization_barrier", "custom_call"):
                 continue
             if all(x.op in constants for x in op.operands):
-                is_heavy = op.name in _HEAVY and op.operands and _volume(op) > _MOST_FOLDED_ELEMENTS
+                is_large = any(
+                    x.volume > _MOST_FOLDED_ELEMENTS for x in (*op.operands, *op.results)
+                )
+                is_heavy = op.name in _HEAVY and op.operands and is_large
                 (heavy if is_heavy else constants).add(op)
         replace_operands(block, heavy, lambda op: [*hlo.barrier(op.operands[0]), *op.operands[1:]])

@@ -5,49 +5,44 @@ each layer would add up the outputs of all layers before it, three times over. A
 such a value makes XLA compute it once and store it.
 """
 
-import math
-
 from dynaxla.hlo.control import barrier
-from dynaxla.hlo.graph import Block, Instruction, Value, live_ops
-from dynaxla.hlo.rewriting import MOVES, UNFUSED, live_blocks, replace_operands, wrap_results
+from dynaxla.hlo.graph import Block, Instruction, live_ops
+from dynaxla.hlo.rewriting import (
+    MOVES,
+    UNFUSED,
+    behind,
+    live_blocks,
+    replace_operands,
+    wrap_results,
+)
 
 _MOVES = (*MOVES, "iota", "constant")
 _OWN_LOOP = (*UNFUSED, "reduce", "reduce_window", "scatter")
 _FREE = (*_MOVES, "reduce_precision")
-# About the instructions that storing an element and loading it again are worth.
+# Storing an element and loading it again costs about as much as this many ops.
 _MOST_WORK = 6
 # Below this many elements, the call of another loop costs more than any repeated work.
 _SMALLEST = 256
-# XLA takes these for cheap, but calls the C library for each element.
-_CALLS = ("sine", "cosine", "tan")
-# A row that is broadcast to this many times its size is computed as often.
+# XLA counts these as cheap, although it calls libm for each element.
+_LIBM_CALLS = ("sine", "cosine", "tan")
+# A fused broadcast recomputes its operand for each copy. From this many on, storing it pays.
 _MANY_REPEATS = 16
 
 
-def _volume(value: Value) -> int:
-    return math.prod(value.extent)
-
-
 def _repeated_rows(ops: list[Instruction]) -> set[Instruction]:
-    """The last steps of values that take several, and are then broadcast along a major axis."""
+    """Rows that take two or more ops to compute, and are then broadcast along a major axis."""
     found = set()
     for op in ops:
-        if op.name != "broadcast_in_dim" or _volume(op.results[0]) < _SMALLEST * _MANY_REPEATS:
+        if op.name != "broadcast_in_dim" or op.results[0].volume < _SMALLEST * _MANY_REPEATS:
             continue
         row, spread = op.operands[0], op.results[0]
         is_row = spread.ndim - 1 in op.attributes["broadcast_dimensions"] and row.extent[-1] > 1
-        if is_row and _volume(spread) >= _MANY_REPEATS * _volume(row):
-            last = _behind_moves(row.op)
+        if is_row and spread.volume >= _MANY_REPEATS * row.volume:
+            last = behind(row, MOVES).op
             is_arithmetic = row.dtype.is_float and _is_fused(last)
-            if is_arithmetic and any(_is_fused(_behind_moves(x.op)) for x in last.operands):
+            if is_arithmetic and any(_is_fused(behind(x, MOVES).op) for x in last.operands):
                 found.add(last)
     return found
-
-
-def _behind_moves(op: Instruction) -> Instruction:
-    while op.name in MOVES:
-        op = op.operands[0].op
-    return op
 
 
 def _is_fused(op: Instruction) -> bool:
@@ -60,13 +55,13 @@ def _costly_to_rematerialize(ops: list[Instruction]) -> set[Instruction]:
     work: dict[Instruction, int] = {}
     for op in ops:
         if op.name not in _OWN_LOOP:
-            large = {x.op for x in op.operands if 2 * _volume(x) > _volume(op.results[0])}
+            large = {x.op for x in op.operands if 2 * x.volume > op.results[0].volume}
             large = {x for x in large if x.name != "broadcast_in_dim"}
             inputs[op] = set(list(set().union(*(inputs.get(x, {x}) for x in large)))[:2])
             before = sum(work.get(x, 0) for x in large)
             work[op] = min(before + (op.name not in _FREE), _MOST_WORK + 1)
     costly = {op for op in inputs if len(inputs[op]) > 1 or work[op] > _MOST_WORK}
-    return {op for op in costly if op.name not in _MOVES and _volume(op.results[0]) >= _SMALLEST}
+    return {op for op in costly if op.name not in _MOVES and op.results[0].volume >= _SMALLEST}
 
 
 def store_shared_values(block: Block) -> None:
@@ -78,7 +73,7 @@ def store_shared_values(block: Block) -> None:
         loops.get(value.op, set()).add(value.op)
     stored = _repeated_rows(ops)
     for op in reversed(ops):
-        if (op in costly or op.name in _CALLS) and len(op.results) == 1 and len(loops[op]) > 1:
+        if (op in costly or op.name in _LIBM_CALLS) and len(op.results) == 1 and len(loops[op]) > 1:
             stored.add(op)
         starts_loop = op in stored or op.name in _OWN_LOOP
         for operand in op.operands:
@@ -88,7 +83,7 @@ def store_shared_values(block: Block) -> None:
 
 
 def isolate_convolutions(main: Block) -> None:
-    """XLA may turn one into a dot, with which the library would take a maximum and drop NaN."""
+    """XLA may make a dot of a convolution. YNNPACK would fuse a ReLU into that, and drop NaN."""
     for block, ops in live_blocks(main):
         chosen = {op for op in ops if op.name == "convolution"}
         replace_operands(block, chosen, lambda op: [barrier(x)[0] for x in op.operands])

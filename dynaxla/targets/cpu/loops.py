@@ -1,4 +1,4 @@
-"""Uses of XLA's loop that the CPU's forms share."""
+"""Two uses of XLA's `while` that the CPU's rules share."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,7 +13,10 @@ def in_loop(
     length: int,
     joined: int | None,
 ) -> list[Value]:
-    """Join the first `joined` results, or all, of `count` parts along `axis`; add up the rest."""
+    """Call ``compute(start)`` for each of `count` blocks of `length` along `axis`.
+
+    Its first `joined` results (all, if None) are concatenated along `axis`; the rest are summed.
+    """
 
     def advance(done: Value, *totals: Value) -> list[Value]:
         pairs = list(zip(totals, compute(done), strict=True))
@@ -21,7 +24,7 @@ def in_loop(
         return [done + length, *written, *(total + part for total, part in pairs[joined:])]
 
     first = hlo.constant(0, hlo.i64)
-    # This part is emitted only for its types.
+    # Emitted only to learn the result types; nothing reads it.
     like = compute(first)
     joined = len(like) if joined is None else joined
     shapes = [hlo.replaced(x.shape, axis, count * length) for x in like[:joined]]
@@ -31,9 +34,9 @@ def in_loop(
 
 
 def replaced_if(is_wrong: Value, usual: Value, rare: Callable[[], Value]) -> Value:
-    """`usual`, or else ``rare()`` by a loop that runs at most once.
+    """``rare() if is_wrong else usual``, as a loop that runs at most once.
 
-    In a branch, XLA would compute `usual` on one thread.
+    With an `if`, XLA would move `usual` into a branch, and compute it on one thread.
     """
 
     def redo(_: Value, old: Value) -> list[Value]:

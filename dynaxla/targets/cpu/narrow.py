@@ -1,7 +1,8 @@
 """Keep narrow floats narrow until they are computed with.
 
-XLA:CPU widens before and rounds after every op on one, even a slice or a selection. And a weight
-that a model has converted is still best read as it is stored.
+XLA:CPU converts bfloat16 and float16 to float32 and back around every op, even a slice or a select,
+so such ops are given the bits as integers. And where a model widens a weight, a product is faster
+if it reads the narrow original.
 """
 
 from dynaxla import hlo
@@ -35,9 +36,8 @@ def as_stored(x: Value) -> Value:
     """The values of `x`, in the narrowest dtype that they have had."""
     if x.op.name in ("reshape", "transpose"):
         source = as_stored(x.op.operands[0])
-        return (
-            x if source.dtype is x.dtype else again(x.op, [source], source.dtype).labelled(x.shape)
-        )
+        if source.dtype is not x.dtype:
+            return again(x.op, [source], source.dtype).labelled(x.shape)
     if _is_widening(x):
         return as_stored(x.op.operands[0].labelled(x.shape))
     if x.op.name == "convert" and _is_widening(wide := x.op.operands[0]):

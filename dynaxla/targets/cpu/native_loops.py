@@ -1,7 +1,7 @@
 """Loops over single elements, as plain machine code.
 
-XLA:CPU dispatches each op of each step of a loop alone, unless the loop lies in a call that is
-marked to become one kernel. Everything here works on whole buffers, and clamps a bad start.
+XLA:CPU's runtime dispatches every op of every iteration separately, unless the loop is in a call
+that is marked to become one kernel. All of this ignores padding, and clamps a start out of range.
 """
 
 from collections.abc import Callable, Sequence

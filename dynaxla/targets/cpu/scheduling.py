@@ -1,10 +1,12 @@
-"""Have XLA compute a weight's gradient when its operands are fresh.
+"""Have XLA compute a weight's gradient as soon as its operands are ready.
 
 Nothing depends on such a dot, so XLA's scheduler leaves it to the end and keeps the gradient of
 every activation until then. A barrier makes the next dot wait for it.
 """
 
+from dynaxla.hlo.control import barrier
 from dynaxla.hlo.graph import Block, Instruction, Value, live_ops
+from dynaxla.hlo.rewriting import behind, replace_operands
 
 _HEAVY = ("dot_general", "convolution", "custom_call")
 
@@ -14,31 +16,25 @@ def _is_heavy(op: Instruction) -> bool:
     return op.name in _HEAVY and (op.name != "custom_call" or bool(op.kernels))
 
 
-def _barrier(values: list[Value]) -> Instruction:
-    op = Instruction("optimization_barrier", values)
-    op.results = [Value(op, index, x.shape, x.dtype) for index, x in enumerate(values)]
-    return op
-
-
 def _is_computed(x: Value) -> bool:
-    while x.op.name in ("reshape", "transpose"):
-        x = x.op.operands[0]
-    return x.op.name not in ("argument", "broadcast_in_dim")
+    return behind(x, ("reshape", "transpose")).op.name not in ("argument", "broadcast_in_dim")
 
 
 def finish_leaves_early(block: Block) -> None:
+    """A leaf is a heavy op that no other heavy op, loop or branch depends on."""
     live = live_ops(block)
     ops = [op for op in block.ops if op in live]
     feeds_heavy: set[Instruction] = set()
     for op in reversed(ops):
         if _is_heavy(op) or op.regions[1:] or op in feeds_heavy:
             feeds_heavy.update(x.op for x in op.operands)
-    block.ops = []
     leaves: list[Value] = []
-    for op in ops:
-        if _is_heavy(op) and op not in feeds_heavy:
+    awaited: dict[Instruction, list[Value]] = {}
+    for op in filter(_is_heavy, ops):
+        if op not in feeds_heavy:
             leaves.append(op.results[0])
-        elif _is_heavy(op) and leaves and op.operands and _is_computed(op.operands[0]):
-            block.ops.append(barrier := _barrier([op.operands[0], *leaves]))
-            op.operands, leaves = [barrier.results[0], *op.operands[1:]], []
-        block.ops.append(op)
+        elif leaves and op.operands and _is_computed(op.operands[0]):
+            awaited[op], leaves = leaves, []
+    replace_operands(
+        block, awaited, lambda op: [barrier(op.operands[0], *awaited[op])[0], *op.operands[1:]]
+    )

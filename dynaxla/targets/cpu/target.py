@@ -24,11 +24,11 @@ from dynaxla.targets.cpu import (
 
 import_modules(rules)
 
-_LIBRARY_FUSION = "xla_cpu_experimental_ynn_fusion_type"
+_YNNPACK_FUSION = "xla_cpu_experimental_ynn_fusion_type"
 _FLAGS: dict[str, Any] = {
-    # YNNPACK's fused reductions drop NaN, and Eigen's convolutions are the faster ones. What a dot
-    # may take along is decided by the barriers of `products.library_dot`.
-    _LIBRARY_FUSION: "LIBRARY_FUSION_TYPE_DOT",
+    # YNNPACK's fused reductions drop NaN, and Eigen's convolutions are faster than its own. The
+    # barriers in products.py decide which ops it may fuse into a dot.
+    _YNNPACK_FUSION: "LIBRARY_FUSION_TYPE_DOT",
     "xla_cpu_enable_fast_min_max": False,
     # The first would remove our barriers before fusion; the second splits reductions into
     # windows that do not vectorize. Our form of `reduce` splits the long ones itself.
@@ -63,7 +63,7 @@ class CPU(Target):
     # JAX leaves it to XLA to split a long sum, and writes a maximum that must keep its NaN.
     foreign_flags: ClassVar[dict[str, Any]] = {
         "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
-        _LIBRARY_FUSION: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+        _YNNPACK_FUSION: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     }
     takes_flat_buffers = True
 
@@ -71,13 +71,13 @@ class CPU(Target):
         return super().flags(settings) | _FLAGS
 
     def flags_for(self, module: hlo.Module, flags: dict[str, Any]) -> dict[str, Any]:
-        """XLA widens a narrow dot's operands, unless the library takes each dot by itself.
+        """Have YNNPACK take each dot by itself if one is bfloat16 or int8, or XLA would widen it.
 
-        Then it takes no conversion along, so other modules are better off without.
+        YNNPACK then fuses no conversion into a dot, so other modules keep the default.
         """
         dot_types = {op.operands[0].dtype for op in module.ops if op.name == "dot_general"}
-        if flags[_LIBRARY_FUSION] == _FLAGS[_LIBRARY_FUSION] and dot_types & {hlo.bf16, hlo.i8}:
-            return flags | {_LIBRARY_FUSION: self.foreign_flags[_LIBRARY_FUSION]}
+        if flags[_YNNPACK_FUSION] == _FLAGS[_YNNPACK_FUSION] and dot_types & {hlo.bf16, hlo.i8}:
+            return flags | {_YNNPACK_FUSION: self.foreign_flags[_YNNPACK_FUSION]}
         return flags
 
     def precisions(self) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from dynaxla import hlo
 from dynaxla.hlo import Value, static
 from dynaxla.hlo.graph import Instruction
-from dynaxla.hlo.rewriting import UNFUSED, live_blocks, rebuild
+from dynaxla.hlo.rewriting import UNFUSED, behind, live_blocks, rebuild
 from dynaxla.lowering.storing import stored
 
 # A smaller tensor stays in the first-level cache, where the order of reading does not matter.
@@ -24,11 +24,11 @@ _SOURCES = ("broadcast_in_dim", "iota", "constant")
 
 
 def _unreshaped(x: Value) -> Value:
-    return x.op.operands[0] if x.op.name == "reshape" else x
+    return behind(x, ["reshape"])
 
 
 def _runs(op: Instruction) -> list[list[int]]:
-    """The operand's long axes in the result's order, with those that stay neighbours together."""
+    """The operand's axes longer than one, in the result's order, grouped if they stay adjacent."""
     long = [axis for axis, length in enumerate(op.operands[0].extent) if length > 1]
     runs: list[list[int]] = []
     for axis in (axis for axis in op.attributes["permutation"] if axis in long):
@@ -51,14 +51,14 @@ def _write_stride(op: Instruction) -> int:
 
 
 def _is_strided(op: Instruction) -> bool:
-    if op.name != "transpose" or math.prod(op.results[0].extent) < _FEWEST_ELEMENTS:
+    if op.name != "transpose" or op.results[0].volume < _FEWEST_ELEMENTS:
         return False
-    # XLA has no tiles for the other dtypes.
+    # XLA has no tiled transpose for unsigned or complex elements.
     return op.results[0].dtype.kind not in ("unsigned", "complex") and _read_stride(op) > 1
 
 
-def _made_on_the_spot(ops: list[Instruction]) -> set[Instruction]:
-    """What follows from broadcasts and indices alone, and so can be made in any order."""
+def _generated(ops: list[Instruction]) -> set[Instruction]:
+    """The ops computed from broadcasts, iotas and constants alone: they need no transposing."""
     found: set[Instruction] = set()
     for op in ops:
         is_fused = op.name not in UNFUSED and not op.regions
@@ -67,7 +67,7 @@ def _made_on_the_spot(ops: list[Instruction]) -> set[Instruction]:
     return found
 
 
-def _alone(op: Instruction) -> Value:
+def _in_own_loop(op: Instruction) -> Value:
     x, runs = op.operands[0].buffer, _runs(op)
     in_order = sorted(runs)
     merged = [math.prod(x.extent[axis] for axis in run) for run in in_order]
@@ -86,11 +86,11 @@ def isolate_transposes(main: hlo.Block) -> None:
                 readers[_unreshaped(x).op].add(op.name)
         for x in block.results:
             readers[_unreshaped(x).op].add("return")
-        strided = {op for op in ops if _is_strided(op)} - _made_on_the_spot(ops)
+        strided = {op for op in ops if _is_strided(op)} - _generated(ops)
         chosen = {op for op in strided if readers[op].difference(_NEED_NO_COPY)}
         for second in strided:
             first = _unreshaped(second.operands[0]).op
             if first in strided and _write_stride(first) == _read_stride(second):
                 # The second restores the minor axis, so one loop does both well.
                 chosen -= {second, first} if readers[first] == {"transpose"} else set()
-        rebuild(block, chosen, _alone)
+        rebuild(block, chosen, _in_own_loop)

@@ -1,1 +1,1 @@
-"""NVIDIA's GPUs: the client, the order of streams, and the rules and HLO passes for them."""
+"""NVIDIA's GPUs: their flags, rules and HLO passes."""

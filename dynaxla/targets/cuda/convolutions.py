@@ -2,7 +2,15 @@
 
 from dynaxla import hlo
 from dynaxla.hlo.graph import Block, Instruction, Value
-from dynaxla.hlo.rewriting import live_blocks
+from dynaxla.hlo.rewriting import again, live_blocks, rebuild
+
+
+def _widens(op: Instruction) -> bool:
+    return op.name == "convolution" and op.operands[0].dtype in (hlo.bf16, hlo.f16)
+
+
+def _narrow(op: Instruction) -> Value:
+    return hlo.widen(again(op, op.operands, op.operands[0].dtype))
 
 
 def keep_narrow(main: Block) -> None:
@@ -11,11 +19,5 @@ def keep_narrow(main: Block) -> None:
     For a float32 result XLA widens the operands, and the tensor cores stay idle. cuDNN
     accumulates in float32 either way.
     """
-    for block, ops in list(live_blocks(main)):
-        for op in ops:
-            narrow = op.operands[0].dtype if op.name == "convolution" else None
-            if narrow in (hlo.bf16, hlo.f16) and op.results[0].dtype is not narrow:
-                inner = Instruction(op.name, op.operands, op.attributes, location=op.location)
-                inner.results = [Value(inner, 0, op.results[0].shape, narrow)]
-                block.ops.insert(block.ops.index(op), inner)
-                op.name, op.operands, op.attributes = "convert", inner.results, {}
+    for block, ops in live_blocks(main):
+        rebuild(block, set(filter(_widens, ops)), _narrow)

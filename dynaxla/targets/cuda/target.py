@@ -19,7 +19,7 @@ import_modules(rules)
 
 _AMPERE = (8, 0)
 _FLAGS: dict[str, Any] = {
-    # This pass would remove our numeric fence.
+    # This pass would remove the reduce_precision of `hlo.fence`.
     "xla_disable_hlo_passes": "remove-no-op-reduce-precision-algebraic-simplifier",
     # Otherwise a float32 quotient is off by up to two ulps, and floor(41 / 41) may be 0.
     "xla_backend_extra_options": "-nvptx-prec-divf32=2",

@@ -7,7 +7,6 @@ operand of its own. The fill value passes through it too, or XLA could merge the
 """
 
 import dataclasses
-import math
 
 from dynaxla import hlo
 from dynaxla.compat import stablehlo
@@ -25,7 +24,7 @@ def _uniform(ops: list[Instruction]) -> set[Instruction]:
     found: set[Instruction] = set()
     for op in ops:
         is_fused = op.operands and op.name not in UNFUSED
-        if is_fused and all(x.op in found or math.prod(x.extent) == 1 for x in op.operands):
+        if is_fused and all(x.op in found or x.volume == 1 for x in op.operands):
             found.add(op)
     return found
 

@@ -12,7 +12,7 @@ from dynaxla.ir.plan import Segment, Sizing, TensorType
 from dynaxla.lowering.segment import padded_sizes
 from dynaxla.settings import Settings
 
-# Batch and sequence, which inputs are split along. Further axes would only make the flags large.
+# A check's flags keep two axes, batch and sequence, since inputs are split along those.
 _AXES_OF_A_FLAG = 2
 
 
@@ -64,7 +64,7 @@ def of_buffers(segment: Segment, sizing: Sizing, settings: Settings, mesh: Axes)
 
 
 def leave_flags_apart(main: Block) -> None:
-    """Return each check's flags as they are split, for making them one would be a collective."""
+    """Return each check's flags unreduced: reducing them to a scalar would take an all-reduce."""
     builder = hlo.builder()
     if builder.checks and len(builder.conditions) == len(builder.checks):
         flags = [

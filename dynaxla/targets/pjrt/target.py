@@ -48,7 +48,7 @@ class Remote(Target):
 
     def settings(self, traced: Settings, unguarded: Unguarded) -> Settings:
         settings = dataclasses.replace(self.compiler.settings(traced, unguarded), kernels=False)
-        # The partitioner cannot split a library's call.
+        # The partitioner cannot split a custom call, such as cuDNN's.
         return dataclasses.replace(settings, fused_attention=False) if self.mesh else settings
 
     def try_lowering(

@@ -1,4 +1,4 @@
-"""Vector forms of the functions for which XLA:CPU calls the C library on each element."""
+"""Vectorized forms of the functions for which XLA:CPU calls libm on each element."""
 
 import math
 from collections.abc import Callable
@@ -15,10 +15,11 @@ from dynaxla.lowering.table import pointwise
 from dynaxla.lowering.transcendental import odd_series, odd_tail, with_sign_of
 from dynaxla.targets.cpu.loops import replaced_if
 
-# Below this the calls cost less than these forms take to compile.
+# Below this, calling libm costs less than compiling these forms.
 _FEWEST_ELEMENTS = 4096
 
-# Up to here, a count of quarter turns has at most 20 bits, and its product with a part is exact.
+# Up to here, a count of quarter turns has at most 20 bits, so its product with a 33-bit part of pi
+# is exact in float64.
 _LARGEST_ANGLE = 2.0**20
 _BITS_OF_A_PART = 33
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510")
@@ -52,14 +53,14 @@ def _sine(x: Value, shift: float) -> Value:
 def _periodic(op: Any, name: str, form: Callable[[Value], Value]) -> None:
     @pointwise(op, target="cpu")
     def periodic(x: Value) -> Value:
-        if not x.dtype.is_float or math.prod(x.extent) < _FEWEST_ELEMENTS:
+        if not x.dtype.is_float or x.volume < _FEWEST_ELEMENTS:
             return NotImplemented
 
         def fast() -> Value:
             return hlo.convert(form(x), x.dtype)
 
         def general() -> Value:
-            # No element's result depends on how large the others are.
+            # Small angles keep the fast form, so no result depends on the other elements.
             return hlo.where(hlo.absolute(x) > _LARGEST_ANGLE, hlo.elementwise(name, x), fast())
 
         return replaced_if(numerics.anywhere(hlo.absolute(x) > _LARGEST_ANGLE), fast(), general)
@@ -74,7 +75,7 @@ def _of_float32(op: Any) -> Callable[[Callable[..., Value]], Callable[..., Value
     def register(form: Callable[..., Value]) -> Callable[..., Value]:
         @pointwise(op, target="cpu")
         def checked(*operands: Value) -> Value:
-            is_large = max(math.prod(x.extent) for x in operands) >= _FEWEST_ELEMENTS
+            is_large = max(x.volume for x in operands) >= _FEWEST_ELEMENTS
             return form(*operands) if is_large and operands[0].dtype is hlo.f32 else NotImplemented
 
         return form
@@ -149,7 +150,7 @@ _LARGEST_QUOTIENT = 2.0**28
 
 @arithmetic.truncated_remainder.on("cpu")
 def remainder_in_double(a: Value, b: Value) -> Value:
-    size = max(math.prod(x.extent) for x in (a, b))
+    size = max(x.volume for x in (a, b))
     if a.dtype is not hlo.f32 or size < _FEWEST_ELEMENTS:
         return hlo.remainder(a, b)
 
@@ -162,4 +163,5 @@ def remainder_in_double(a: Value, b: Value) -> Value:
 
 @rounding.uncontracted.on("cpu")
 def behind_its_barrier(total: Value) -> Value:
+    """The CPU's flags keep barriers until fusion is over, so nothing more is needed."""
     return total

@@ -23,9 +23,9 @@ def take_in_memory_order(x: Value, indices: Sequence[Value], along: Sequence[int
     """Read element by element, with the other axes leading, as they do in `x`."""
     others = [axis for axis in range(x.ndim) if axis not in along]
     indices = hlo.broadcast_all(*indices)
-    count = math.prod(indices[0].extent) * math.prod(x.extent[axis] for axis in others)
+    count = indices[0].volume * math.prod(x.extent[axis] for axis in others)
     is_minor = x.ndim - 1 in along and shapes.physical_order([x]) is None
-    if not (others and is_minor and count >= _FEWEST_ELEMENTS and 0 < math.prod(x.extent) < 2**31):
+    if not (others and is_minor and count >= _FEWEST_ELEMENTS and 0 < x.volume < 2**31):
         return indexing.take.portable(x, indices, along)
     x = hlo.compact(x, along)
     shape = [*(x.shape[axis] for axis in others), *indices[0].shape]
@@ -35,6 +35,6 @@ def take_in_memory_order(x: Value, indices: Sequence[Value], along: Sequence[int
         places = places + _offsets(index.buffer, x.extent[axis], math.prod(x.extent[axis + 1 :]))
     for position, axis in enumerate(others):
         places = places + hlo.iota(extent, position, hlo.i32) * math.prod(x.extent[axis + 1 :])
-    vector = hlo.reshape(x.buffer, [math.prod(x.extent)])
+    vector = hlo.reshape(x.buffer, [x.volume])
     taken = indexing.take.portable(vector, [places], [0]).labelled(shape)
     return hlo.transpose(taken, [*range(len(others), len(shape)), *range(len(others))])

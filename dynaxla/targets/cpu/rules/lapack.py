@@ -28,7 +28,7 @@ def _call(
     results: Sequence[tuple[Sequence[Dim], DType]],
     **options: str,
 ) -> list[Value]:
-    """On each matrix of a batch of buffers. The shapes of `results` leave out the batch."""
+    """Call `routine` on each matrix of a batch. The shapes of `results` leave out the batch."""
     lapack.initialize()
     dtype, batch = operands[0].dtype, operands[0].shape[:-2]
     types = [([*batch, *shape], result_dtype) for shape, result_dtype in results]
@@ -134,9 +134,8 @@ def qr(op: Op, a: Value, mode: str) -> Pair:
     packed, tau = reflectors(op, a)
     inner = a.shape[-2] if mode == "complete" else tau.shape[-1]
     r = matrices.upper_triangle(matrices.leading(packed, inner, a.shape[-1]))
-    return hlo.full([0], 0, a.dtype) if mode == "r" else _product_of_reflectors(
-        packed, tau, inner
-    ), r
+    q = hlo.full([0], 0, a.dtype) if mode == "r" else _product_of_reflectors(packed, tau, inner)
+    return q, r
 
 
 def _exact_buffer(a: Value) -> Value:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from dynaxla.hlo import dtypes, shapes, static
+from dynaxla.hlo.control import barrier
 from dynaxla.hlo.elementwise import elementwise
-from dynaxla.hlo.graph import Value, emit
+from dynaxla.hlo.graph import Value
 from dynaxla.hlo.reductions import Combiner, from_keys, reduce_buffer, to_keys
 from dynaxla.lowering.storing import stored
 from dynaxla.targets.cpu.products import column_sums
@@ -17,7 +18,7 @@ from dynaxla.targets.cpu.products import column_sums
 _LONGEST_MINOR_RUN = 4096
 _LONGEST_MAJOR_RUN = 512
 
-# Each part repeats the code that computes the operand, which pays only for a large one.
+# For `_reduce_rows_in_parts`. Each part repeats the fused code of the operand, which must be large.
 _PARTS, _WORTH_PARTS = 8, 2**14
 
 _reduce_at_once = reduce_buffer.portable
@@ -28,9 +29,9 @@ def reduce_axis_by_axis(x: Value, along: Sequence[int], combiner: Combiner) -> V
     if 0 in x.extent:
         return _reduce_at_once(x, along, combiner)
     # Work in the order of memory, where a run of neighbouring axes is one axis.
-    stored = list(x.op.attributes.get("permutation", range(x.ndim)))
-    x = shapes.transpose(x, [stored.index(axis) for axis in range(x.ndim)])
-    kept = [stored[axis] for axis in range(x.ndim) if axis not in along]
+    order = list(x.op.attributes.get("permutation", range(x.ndim)))
+    x = shapes.transpose(x, [order.index(axis) for axis in range(x.ndim)])
+    kept = [order[axis] for axis in range(x.ndim) if axis not in along]
     kept_extent = [x.extent[axis] for axis in sorted(kept)]
     long = [(axis not in kept, n) for axis, n in enumerate(x.extent) if n > 1]
     runs = [(key, math.prod(n for _, n in run)) for key, run in groupby(long, lambda p: p[0])]
@@ -53,7 +54,7 @@ def _reduce_axis(x: Value, axis: int, combiner: Combiner) -> Value:
         )
         partial = _reduce_axis(pieces, axis + 1, combiner)
         # Without the barrier XLA merges the two reductions again.
-        partial = emit("optimization_barrier", [partial], partial.shape, partial.dtype)
+        [partial] = barrier(partial)
         total = _reduce_axis(partial, axis, combiner)
         if length % run:
             rest = static.slice_axis(x, axis, length - length % run, length % run)
@@ -74,14 +75,14 @@ def _reduce_axis(x: Value, axis: int, combiner: Combiner) -> Value:
 
 def _is_wide_and_tall(x: Value, axis: int) -> bool:
     columns = math.prod(x.extent[axis + 1 :])
-    return columns >= 8 and x.extent[axis] >= _PARTS and math.prod(x.extent) >= _WORTH_PARTS
+    return columns >= 8 and x.extent[axis] >= _PARTS and x.volume >= _WORTH_PARTS
 
 
 def _reduce_rows_in_parts(x: Value, axis: int, combiner: Combiner) -> Value:
     """XLA reduces a major axis column by column. Whole rows, combined elementwise, vectorize."""
     rows, rest = divmod(x.extent[axis], _PARTS)
     starts = [part * rows for part in range(_PARTS)]
-    # An extreme may see a row twice.
+    # The leftover rows come in overlapping parts: a maximum or minimum may see a row twice.
     starts += [x.extent[axis] - rows - skipped for skipped in range(0, rest, rows)]
     parts = [static.slice_axis(x, axis, start, rows) for start in starts]
     combined = functools.reduce(functools.partial(elementwise, combiner), parts)

@@ -1,7 +1,7 @@
 """Scans, one element after another as in ATen.
 
-XLA's own adds in a tree, which is several times slower here, and lets a running total of positive
-terms fall from one element to the next.
+XLA's own scan adds in a tree, which is several times slower here, and lets a running total of
+positive terms fall from one element to the next.
 """
 
 import functools
@@ -12,16 +12,16 @@ from dynaxla.hlo import Value, reductions, shapes
 from dynaxla.targets.cpu.native_loops import for_range, natively, read, write
 
 _ACCUMULATORS = {hlo.f32: hlo.f64, hlo.c64: hlo.c128}
-# The total passes through memory once a step, so a step takes several elements if it can.
+# The loop stores and reloads its total in each iteration, so it is unrolled to this many elements.
 _ELEMENTS_A_STEP = 8
-# Below this an exact scan is not worth a loop's compile time.
+# A scan that does not round is the same in any order. Below this it is not worth compiling a loop.
 _FEWEST_EXACT_ELEMENTS = 4096
 
 
 @reductions.scan_buffer.on("cpu")
 def scan_in_order(x: Value, axis: int, combiner: hlo.Combiner) -> Value:
     rounds = combiner in ("add", "multiply") and (x.dtype.is_float or x.dtype.is_complex)
-    if math.prod(x.extent) < (1 if rounds else _FEWEST_EXACT_ELEMENTS):
+    if x.volume < (1 if rounds else _FEWEST_EXACT_ELEMENTS):
         return reductions.scan_buffer.portable(x, axis, combiner)
     if x.dtype.widened is not x.dtype:
         return hlo.convert(scan_in_order(hlo.widen(x), axis, combiner), x.dtype)
@@ -29,7 +29,7 @@ def scan_in_order(x: Value, axis: int, combiner: hlo.Combiner) -> Value:
         scanned = scan_in_order(hlo.transpose(x, order), order.index(axis), combiner)
         return shapes.untranspose(scanned, order)
     dtype = _ACCUMULATORS.get(x.dtype, x.dtype) if rounds else x.dtype
-    vector, inner = hlo.reshape(x, [math.prod(x.extent)]), math.prod(x.extent[axis + 1 :])
+    vector, inner = hlo.reshape(x, [x.volume]), math.prod(x.extent[axis + 1 :])
     return hlo.reshape(_scan(vector, x.extent[axis], inner, combiner, dtype), x.extent)
 
 

@@ -1,4 +1,4 @@
-"""Scatters, which XLA:CPU runs one update after another, from stored coordinates."""
+"""Faster scatters. XLA:CPU stores all the coordinates, and applies one update after another."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dynaxla import hlo
 from dynaxla.hlo import Value, indexing, shapes
 from dynaxla.lowering.storing import stored
 
-# An update should fill a vector register, and the tensor be worth two more loops.
+# Transposing pays if a row fills a vector register, and the tensor is large enough.
 _SHORTEST_ROW = 8
 _FEWEST_ELEMENTS = 8192
 
@@ -20,9 +20,9 @@ def put_whole_rows(
     updates: Value,
     combiner: hlo.Combiner | None = None,
 ) -> Value:
-    """Where each element is written about once or more, index the major axes and not the minor."""
+    """For a dense scatter along the minor axis: transpose, so that each update is a whole row."""
     others = [axis for axis in range(x.ndim) if axis not in along]
-    row, size = math.prod(x.extent[axis] for axis in others), math.prod(x.extent)
+    row, size = math.prod(x.extent[axis] for axis in others), x.volume
     writes = math.prod(hlo.broadcast_all(*indices)[0].extent) * row
     if x.ndim - 1 not in along or row < _SHORTEST_ROW or not _FEWEST_ELEMENTS <= size <= writes:
         return indexing.put.portable(x, indices, along, updates, combiner)
@@ -36,7 +36,7 @@ def put_whole_rows(
 def put_by_flat_index(
     x: Value, index: Value, axis: int, updates: Value, combiner: hlo.Combiner | None
 ) -> Value:
-    size, count = math.prod(x.extent), math.prod(index.extent)
+    size, count = x.volume, index.volume
     if not 0 < size < 2**31:
         return indexing.put_along_buffer.portable(x, index, axis, updates, combiner)
     place = hlo.as_value(0, hlo.i32)

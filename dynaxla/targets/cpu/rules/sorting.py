@@ -10,22 +10,22 @@ from dynaxla.targets.cpu.native_loops import element, for_range, natively, with_
 
 # Below this, the forms here save less than they cost to compile.
 _FEWEST_ELEMENTS = 8192
-# Up to here, comparing every pair in vector registers beats six or more radix passes.
+# Up to this row length, comparing every pair in vector registers beats six or more radix passes.
 _LONGEST_FOR_ALL_PAIRS = 128
-# 32-bit keys are sorted with their positions as one operand, which is as fast on shorter rows.
+# The portable rule packs a 32-bit key and its position into one operand: as fast on shorter rows.
 _SHORTEST_FOR_RADIX_32 = 2048
-# The counts of 2**11 digits stay in the first-level cache.
+# A histogram of 2**11 buckets stays in the first-level cache.
 _MOST_DIGIT_BITS = 11
-# A shorter row does not fill the vector loop that counts it.
+# Counting within a shorter row does not fill the vector registers.
 _SHORTEST_FOR_BISECTION = 64
 
 
 def _suits(key: Value) -> bool:
-    return _FEWEST_ELEMENTS <= math.prod(key.extent) < 2**31
+    return _FEWEST_ELEMENTS <= key.volume < 2**31
 
 
 def _as_rows(key: Value, axis: int, filler: Value) -> Value:
-    """A matrix without padding. A stable sort leaves a `filler` that no key exceeds at the end."""
+    """The keys as a matrix. Padding becomes `filler`, which no key exceeds, so it sorts last."""
     key = hlo.move_axis(hlo.mask(key, [axis], filler).buffer, axis, -1)
     return stored(hlo.reshape(key, [math.prod(key.extent[:-1]), key.extent[-1]]))
 

@@ -1,4 +1,4 @@
-"""The convolutions that cuDNN lacks."""
+"""Leave integer convolutions, which cuDNN lacks, to ATen."""
 
 from typing import Any
 
