@@ -10,7 +10,7 @@
 | a `list`, a `dict` | an array or a dictionary of attributes |
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -96,7 +96,7 @@ def int_pairs(pairs: Sequence[tuple[int, int]]) -> np.ndarray:
     return np.array(pairs, np.int64).reshape(-1, 2)
 
 
-def cse_key(attribute: Any) -> Hashable:
+def cse_key(attribute: Any) -> tuple[Any, ...]:
     """Equal for attributes that mean the same. Python's ``==`` confuses 1 and True, 0 and -0."""
     if isinstance(attribute, dict):
         return tuple((name, cse_key(value)) for name, value in attribute.items())

@@ -10,6 +10,7 @@ from dynaxla import devices, hlo, targets
 from dynaxla.compat import xla
 from dynaxla.hlo import axes
 from dynaxla.ir import sizes
+from dynaxla.lowering.context import building
 from dynaxla.settings import Settings
 
 target = targets.named("cpu")
@@ -21,7 +22,7 @@ def run(function, x, shape=None):
     device = devices.native("cpu", torch.get_num_threads())
     shape = shape or x.shape
     true = {repr(d): n for d, n in zip(shape, x.shape, strict=True) if isinstance(d, sizes.Size)}
-    with hlo.Builder(target.name).active() as builder:
+    with building(target.name, Settings()) as builder:
         builder.symbols = {name: hlo.constant(n, hlo.i64) for name, n in true.items()}
         argument = builder.main.add_argument(shape, hlo.f32)
         result = function(argument)
