@@ -1,6 +1,7 @@
-"""Pretrained models for tests, which skip where the hub is out of reach."""
+"""Pretrained models for tests. A failed download skips a test, and any other error fails it."""
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILGPT2 = "distilbert/distilgpt2"
@@ -8,7 +9,10 @@ RESNET50 = "microsoft/resnet-50"
 
 
 def pretrained(kind, name, **settings):
-    try:
-        return kind.from_pretrained(name, **settings)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {str(error).splitlines()[0]}")
+    largest = "tokenizer.json" if "Tokenizer" in kind.__name__ else "model.safetensors"
+    for file in ("config.json", largest):
+        try:
+            hf_hub_download(name, file)
+        except Exception as error:
+            pytest.skip(f"{file} of {name} cannot be downloaded: {type(error).__name__}")
+    return kind.from_pretrained(name, **settings)

@@ -94,7 +94,7 @@ def test_timm():
 @pytest.mark.slow
 def test_sentence_transformers():
     library = pytest.importorskip("sentence_transformers", exc_type=ImportError)
-    pretrained(hf.AutoConfig, MINILM)
+    pretrained(hf.AutoModel, MINILM)
     model, texts = library.SentenceTransformer(MINILM, device="cpu"), ["One.", "Another one."]
     want = model.encode(texts)
     model.compile(backend="dynaxla")

@@ -33,7 +33,7 @@ def difference(output):
 
 
 def test_demo(run):
-    pretrained(transformers.AutoConfig, MINILM)
+    pretrained(transformers.AutoModel, MINILM)
     output = run("embed_sentences.py")
     assert difference(output) < 1e-5
     assert re.search(r"eager: [\d.]+ ms a call\ndynaxla: [\d.]+ ms a call", output)
