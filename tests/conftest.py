@@ -22,6 +22,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    """Or else nanobind reports what is frozen as leaked."""
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler(monkeypatch, tmp_path):
     """No test sees another's graphs, counters or caches, nor the developer's settings."""
