@@ -12,6 +12,7 @@ from benchmarks import flops, report
 from benchmarks.workloads import select
 
 
+@pytest.mark.slow
 def test_a_row_is_checked_timed_and_saved_although_a_contender_fails(tmp_path, monkeypatch):
     # Without a C++ compiler Inductor fails, and quickly.
     monkeypatch.setenv("CXX", str(tmp_path / "no-compiler"))

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import json, os, pathlib, sys
 import torch, torch._dynamo
@@ -50,6 +52,7 @@ archive.write_bytes(torch.compiler.save_cache_artifacts()[0])
 """
 
 
+@pytest.mark.slow
 def test_racing_then_reusing_then_carrying(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
 

@@ -331,6 +331,7 @@ def test_run_passes_on_a_signal(tmp_path):
     assert json.loads(last_report().read_text())["exit_status"] == 128 + signal.SIGTERM
 
 
+@pytest.mark.slow
 def test_run_keeps_the_report_of_a_program_that_is_killed(tmp_path):
     (tmp_path / "dies.py").write_text(
         "import os, torch\n"

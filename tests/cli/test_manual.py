@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 PAGE = Path(__file__).parents[2] / "docs" / "debugging.md"
 
 
@@ -15,6 +17,7 @@ def comparable(text):
     return re.sub(r"\d+\.\d+ s|\d+ more with", "...", text).split()
 
 
+@pytest.mark.slow
 def test_the_walk_through(tmp_path):
     walk_through = PAGE.read_text().split("\n## ")[1]
     commands = []

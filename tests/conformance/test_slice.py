@@ -12,6 +12,7 @@ from tests.conformance.core_aten import WITHOUT_RULE, core_ops
 from tests.conformance.expected import CAUSES, surprise
 from tests.conformance.judge import Verdict
 from tests.conformance.suites import SUITES
+from tests.helpers import slow_except
 
 SLICE = {
     "float32": """
@@ -40,14 +41,14 @@ SLICE = {
     "complex64": "std",
     "float16": "nextafter",
 }
+ENTRIES = [(suite, name) for suite, names in SLICE.items() for name in names.split()]
+QUICK = [(suite, name) for suite, names in SLICE.items() for name in names.split()[:8]]
 # The host answers these from the tensor's metadata, or reads the scalar.
 HOST_QUERIES = ("aten.sym_", "aten._local_scalar_dense.")
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("suite", "entry"), [(suite, name) for suite, names in SLICE.items() for name in names.split()]
-)
+@pytest.mark.parametrize(("suite", "entry"), slow_except(ENTRIES, *QUICK))
 def test_entry_matches_eager_wholly_on_xla(suite, entry):
     verdict = SUITES[suite].run(entry, cap=1 if suite == "optimizers" else 2)
     # A malformed call is handed to ATen, which raises.

@@ -17,6 +17,7 @@ torch.compile(torch.sin, backend="dynaxla")(torch.ones(1))
 """
 
 
+@pytest.mark.slow
 def test_a_hook_that_is_gone_is_named_with_the_versions():
     done = subprocess.run([sys.executable, "-c", WITHOUT_A_HOOK], capture_output=True, text=True)
     last = done.stderr.strip().splitlines()[-1]

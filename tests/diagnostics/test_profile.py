@@ -124,6 +124,7 @@ for _ in range(3):
 """
 
 
+@pytest.mark.slow
 def test_the_command(tmp_path):
     (tmp_path / "slow.py").write_text(SCRIPT)
     words = [sys.executable, "-m", "dynaxla", "run", "--profile", "--trace", "t.json", "slow.py"]

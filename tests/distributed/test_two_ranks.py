@@ -11,6 +11,7 @@ import torch.distributed as dist
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="torch was built without it")
 
 
+@pytest.mark.slow
 def test_every_scenario_passes_on_both_ranks(tmp_path):
     from tests.distributed.ranks import SCENARIOS
 

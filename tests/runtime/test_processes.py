@@ -57,6 +57,7 @@ def test_threads_share_one_compiled_function():
     assert dynaxla.stats().xla_compiles <= 3
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_raises_and_the_process_goes_on():
     # A failed malloc moves the thread to another of glibc's heaps, which has no pool.
     run_script("""
@@ -118,7 +119,8 @@ def layer(x):
     return (x @ x.T).relu().T + 1
 compiled = torch.compile(layer, backend="dynaxla")
 torch.set_num_threads(2)
-big = torch.rand(400, 400) * 2
+# Small integers, so that XLA and ATen agree exactly.
+big = torch.randint(4, (400, 400)) * 2.0
 
 # OpenMP has started, and XLA has not: it starts in the worker.
 def in_worker(x):

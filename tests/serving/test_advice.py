@@ -111,6 +111,7 @@ def test_threads_that_race_for_one_graph_are_told_so():
     assert graphs["0/1"].trigger == remedies.RACE and "warmup" in graphs["0/1"].remedy
 
 
+@pytest.mark.slow
 def test_a_program_that_never_reaches_dynaxla_is_warned_once():
     script = "import torch\ntorch.compile(torch.nn.ReLU(), backend='dynaxla').extra_repr()"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

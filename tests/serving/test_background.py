@@ -159,6 +159,7 @@ def test_the_backward_pass_of_a_loss_is_compiled_before_it_is_called(monkeypatch
     assert (dynaxla.stats().xla_compiles, served()) == (2, (0, 0, 2))
 
 
+@pytest.mark.slow
 def test_fork_interrupt_and_exit_while_xla_compiles():
     script = """
         import os, signal, sys, threading, warnings, torch, dynaxla

@@ -25,6 +25,7 @@ def assert_warm(call, *spans):
     assert stats.executions >= len(points)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_two_axes_with_their_ones(dynamic, capsys):
     weight = torch.randn(64, 256)
@@ -73,6 +74,7 @@ def test_a_training_step():
     assert_warm(step, range(2, 41))
 
 
+@pytest.mark.slow
 def test_generate():
     config = transformers.GPT2Config(
         n_layer=1, n_embd=8, n_head=2, vocab_size=32, eos_token_id=None
