@@ -39,7 +39,7 @@ def trace(
     """Run AOTAutograd, through its cache if there is a tag: all that `compiler` depends on."""
 
     def partition(*args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
-        split = min_cut_rematerialization_partition if functionalize else _without_recomputing
+        split: Any = min_cut_rematerialization_partition if functionalize else _without_recomputing
         halves = split(*args, **kwargs)
         compiler.adjust_split(*halves, kwargs["num_fwd_outputs"])
         return halves

@@ -54,7 +54,7 @@ def _is_weight(node: Node) -> bool:
 
 def guard(module: GraphModule, written: Collection[Node], fixed: Collection[Node]) -> None:
     """`written` and `fixed` are placeholders. The graph holds the storage offsets of `fixed`."""
-    # Every call pays for each tensor, and a module's weights do not come to share an input's memory.
+    # Every call pays for each tensor, so a module's weights are assumed to stay apart.
     inputs = module.graph.find_nodes(op="placeholder")
     inputs = [node for node in inputs if node in written or not _is_weight(node)]
     nodes, read, tensors = trace_time.tensor_reader(inputs)

@@ -27,6 +27,7 @@ from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
 aten = torch.ops.aten
 
+_DIVISIONS = operator.truediv, operator.floordiv, operator.mod
 _FLOATS = float, torch.SymFloat
 _NUMBERS = int, torch.SymInt, *_FLOATS
 
@@ -77,6 +78,7 @@ _EXPRESSIONS: dict[Any, Callable[[Any, Any], Any]] = {
     operator.add: lambda a, b: FloatAdd(a, b) if _would_regroup(a, b) else None,
     operator.sub: lambda a, b: FloatAdd(a, -b) if _would_regroup(a, b) else None,
     operator.mul: lambda a, b: FloatMul(a, b) if _would_regroup(a, b) else None,
+    operator.truediv: lambda a, b: None,
     operator.mod: FloatMod,
     operator.floordiv: lambda a, b: None if _is_exact_quotient(a, b) else FloatFloorDiv(a, b),
 }
@@ -91,9 +93,10 @@ def _arithmetic(original: Callable[..., Any], op: Any, reflected: bool) -> Calla
         operands = (other, self) if reflected else (self, other)
         if get_proxy_mode():
             return handle_sym_dispatch(op, operands, {})  # It records the op, and calls this again.
-        a, b = (to_node(self.node, torch.sym_float(x)) for x in operands)
+        nodes: list[Any] = [to_node(self.node, torch.sym_float(x)) for x in operands]
+        a, b = nodes
         is_known = a.hint is not None and b.hint is not None
-        if op in (operator.mod, operator.floordiv) and b.hint is not None:
+        if op in _DIVISIONS and b.hint is not None:
             b.ne(b.wrap_float(0.0)).guard_bool("", 0)  # Python raises for a divisor of zero.
         hint = op(float(a.hint), float(b.hint)) if is_known else None
         if (expression := _EXPRESSIONS[op](a.expr, b.expr)) is None:
@@ -175,8 +178,8 @@ def _replacements() -> dict[tuple[type, str], Any]:
         for op in _EXPRESSIONS:
             for name, reflected in ((f"__{op.__name__}__", False), (f"__r{op.__name__}__", True)):
                 methods[kind, name] = _arithmetic(getattr(kind, name), op, reflected)
-    for kind, handlers in _HANDLERS.items():
-        methods |= {(kind, name): staticmethod(handler) for name, handler in handlers.items()}
+    for analysis, handlers in _HANDLERS.items():
+        methods |= {(analysis, name): staticmethod(f) for name, f in handlers.items()}
     return methods
 
 

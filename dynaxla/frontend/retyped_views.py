@@ -4,6 +4,7 @@ AOTAutograd remakes each returned view from its input. Where a size changes, it 
 change of dtype, and so returns the input's own elements.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -50,12 +51,12 @@ def take_out(module: fx.GraphModule) -> Callable[[Compiled], Compiled]:
 
     def fetch(node: Any) -> fx.Node:
         kept.append(node)
-        return fx.Proxy(results)[len(kept) - 1].node
+        return epilogue.call_function(operator.getitem, (results, len(kept) - 1))
 
     def repeat(view: fx.Node) -> fx.Node:
         _check_repeatable(chain := aliasing.lineage(view))
         base = chain.pop()
-        made = fx.Proxy(inputs)[positions[base]].node
+        made = epilogue.call_function(operator.getitem, (inputs, positions[base]))
         for step in reversed(chain):
             if not aliasing.written_by(step):  # A write returns its operand, and stays behind.
                 made = epilogue.node_copy(step, lambda x: made if x is base else fetch(x))  # noqa: B023

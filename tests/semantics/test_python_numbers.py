@@ -1,6 +1,7 @@
 """Python's arithmetic on changing numbers, and its random draws, inside a compiled function."""
 
 import math
+import operator
 import random
 
 import pytest
@@ -49,10 +50,11 @@ def test_a_branch_on_a_changing_float(condition):
     check_calls(lambda x, t: x if condition(t) else -x, *[(ONE, t) for t in (1.25, 2.5, 1.0, 0.3)])
 
 
-def test_a_remainder_by_a_changing_zero_raises():
-    fast = on_xla(lambda x, t: x * (5 % t), fullgraph=False)
-    assert [fast(ONE, t).item() for t in (2.0, 3.0)] == [1, 2]
-    with pytest.raises(Exception, match=r"modulo|by zero"):
+@pytest.mark.parametrize("divide", [operator.mod, operator.truediv])
+def test_a_division_by_a_changing_zero_raises(divide):
+    fast = on_xla(lambda x, t: x * divide(5, t), fullgraph=False)
+    assert [fast(ONE, t).item() for t in (2.0, 4.0)] == [divide(5, 2), divide(5, 4)]
+    with pytest.raises(Exception, match=r"(?s)ZeroDivisionError.*test_python_numbers.py"):
         fast(ONE, 0.0)
 
 
