@@ -198,9 +198,10 @@ def test_a_step_reads_only_the_filled_part_of_a_static_cache(dtype):
     assert temporary_bytes() < cache[0].nbytes / 10
 
 
-def test_long_attention_stays_in_the_executable():
-    x = torch.randn(1, 4, 1024, 64)
-    assert_close(torch.compile(attend, backend="dynaxla")(x, x, x), attend(x, x, x))
+def test_long_attention_with_narrow_heads_stays_in_the_executable():
+    x, fast = torch.randn(1, 13, 1024, 20), torch.compile(attend, backend="dynaxla")
+    got, want = (value_and_grads(f, x, x[:, :1], x[:, 1:2]) for f in (fast, attend))
+    assert_close(got, want, rtol=1e-4, atol=1e-4)
     assert kernels_called() and not dynaxla.stats().delegated_ops
 
 

@@ -1,7 +1,6 @@
 """A large op that ATen runs much faster goes there, unless the user has ruled that out."""
 
 import torch
-import torch.nn.functional as F
 
 import dynaxla
 from tests.helpers import assert_same, check
@@ -27,19 +26,6 @@ def test_never_under_fallback_error_or_in_a_bundle():
     check(running_total, x)
     torch.testing.assert_close(dynaxla.export(running_total, x)(x), running_total(x))
     assert not dynaxla.stats().delegated_ops
-
-
-def test_long_attention_is_delegated_with_its_gradient_and_at_other_lengths():
-    def attend(x):
-        shared = (x[:, :2] * 0.5).repeat_interleave(2, 1)
-        return F.scaled_dot_product_attention(x.sin(), shared, shared, is_causal=True).mT + 1
-
-    fast = torch.compile(attend, backend="dynaxla", dynamic=True, options={"kernels": "xla"})
-    for length in (1030, 37):
-        x = torch.randn(1, 4, length, 64, requires_grad=True)
-        ours, eager = ((y, torch.autograd.grad(y.square().sum(), x)) for y in (fast(x), attend(x)))
-        torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
-    assert len(dynaxla.stats().delegated_ops) == 2 and not dynaxla.stats().fallback_ops
 
 
 def test_a_small_scatter_into_a_large_input_stays_a_small_write():

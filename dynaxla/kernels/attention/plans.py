@@ -1,6 +1,6 @@
 """Which kernel takes a call of attention, and in how many tasks."""
 
-from dynaxla.kernels.attention import blocks, heads, step
+from dynaxla.kernels.attention import blocks, step
 from dynaxla.kernels.attention.backward import Backward
 from dynaxla.kernels.attention.heads import AttentionKernel, Sizes
 from dynaxla.kernels.code import ceil_div
@@ -8,10 +8,6 @@ from dynaxla.kernels.formats import Format
 from dynaxla.kernels.tiles import Tile
 
 Plan = tuple[AttentionKernel, Sizes]
-
-
-def takes(tile: Tile, width: int) -> bool:
-    return 0 < width <= heads.WIDEST and width % tile.lanes == 0
 
 
 def forward(

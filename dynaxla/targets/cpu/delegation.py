@@ -11,16 +11,12 @@ import torch
 
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Node, Plan, TensorType
-from dynaxla.targets.cpu import kernel_calls
-from dynaxla.targets.cpu.rules import kernel_attention
 
 Condition = Callable[[dict[str, Any], Plan], bool]
 """On the op's arguments by name, and its plan."""
 
 # Below this many elements, the op takes less than the call of another segment.
 _LARGE = 2**18
-_LONG_ATTENTION = 1024
-_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 _CONVOLUTIONS = ("aten.convolution", "aten.convolution_backward")
 _SLOW: dict[str, Condition] = {}
 
@@ -64,15 +60,6 @@ def _is_on_last_axis(arguments: dict[str, Any], plan: Plan) -> bool:
     return arguments["dim"] in (-1, len(arguments["self"].tensor.shape) - 1)
 
 
-def _is_long_attention(arguments: dict[str, Any], plan: Plan) -> bool:
-    """ATen's kernel keeps a tile of scores in each core's cache; XLA's steps share every block."""
-    query, key = arguments["query"].tensor, arguments["key"].tensor
-    is_long = all(_as_traced(x.shape[2], plan) >= _LONG_ATTENTION for x in (query, key))
-    has_kernel = kernel_attention.takes(kernel_calls.tile_for(plan.settings), query.shape[3])
-    return is_long and query.dtype is torch.float32 and not has_kernel
-
-
-_delegate(f"{_ATTENTION} {_ATTENTION}_backward", _is_long_attention)
 _delegate("convolution convolution_backward", _is_slow_convolution)
 # Without convolutions around them, these pay for moving the channels last and back.
 _delegate(

@@ -13,16 +13,11 @@ from dynaxla.ir.sizes import Dim
 from dynaxla.kernels import library
 from dynaxla.kernels.tiles import Tile
 from dynaxla.lowering.context import settings
-from dynaxla.settings import Settings
-
-
-def tile_for(chosen: Settings) -> Tile | None:
-    """None if modules must be plain StableHLO."""
-    return library.best_tile() if chosen.kernels else None
 
 
 def tile() -> Tile | None:
-    return tile_for(settings())
+    """None if this module must be plain StableHLO."""
+    return library.best_tile() if settings().kernels else None
 
 
 def prefix(dim: Dim) -> Dim:

@@ -10,9 +10,8 @@ from dynaxla.hlo.shapes import is_spread
 from dynaxla.ir import sizes
 from dynaxla.ir.sizes import Dim
 from dynaxla.kernels.attention import plans
-from dynaxla.kernels.attention.heads import Sizes, Strides
+from dynaxla.kernels.attention.heads import WIDEST, Sizes, Strides
 from dynaxla.kernels.formats import FORMATS
-from dynaxla.kernels.tiles import Tile
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.storing import stored
 from dynaxla.lowering.table import Op, rule
@@ -21,17 +20,18 @@ from dynaxla.targets.cpu.rules import writes
 
 # Between [batch, heads, positions, ...], and the kernels' results with the positions first.
 _SWAPPED = (0, 2, 1, 3)
-
-
-def takes(tile: Tile | None, width: Dim) -> bool:
-    return tile is not None and isinstance(width, int) and plans.takes(tile, width)
+# With this many queries, it pays to copy the operands so that a head is whole vectors.
+_QUERIES_WORTH_WIDENING = 64
 
 
 def _fits(query: Value, key: Value, value: Value, mask: Value | None) -> bool:
     """A kernel checks nothing, so anything unusual is left to the portable rule."""
-    batch, heads, _, width = query.shape
+    (batch, heads, _, width), tile = query.shape, kernel_calls.tile()
     return (
-        takes(kernel_calls.tile(), width)
+        tile is not None
+        and isinstance(width, int)
+        and width <= WIDEST
+        and (width % tile.lanes == 0 or query.extent[2] >= _QUERIES_WORTH_WIDENING)
         and query.dtype is key.dtype is value.dtype in (hlo.f32, hlo.bf16, hlo.f16)
         and (mask is None or mask.dtype in (hlo.f32, query.dtype))
         and 0 not in query.extent + key.extent
@@ -66,13 +66,14 @@ class _Call:
     ) -> None:
         tile = kernel_calls.tile()
         assert tile is not None
-        query, key = hlo.compact(query, [2]), hlo.compact(key, [2])
+        self.lanes, self.width = tile.lanes, int(query.shape[3])
+        query, key, value = (hlo.compact(self.widened(x), [2]) for x in (query, key, value))
         self.shape = batch, heads, queries, width = query.shape
         self.key_shape = batch, *key.shape[1:]
         key, value = (hlo.align(x, self.key_shape) for x in (key, value))
-        keys, factor = key.shape[2], 1 / math.sqrt(int(width)) if scale is None else scale
+        keys, factor = key.shape[2], 1 / math.sqrt(self.width) if scale is None else scale
         self.variant = tile, FORMATS[query.dtype.name], int(width), mask is not None
-        mask = self._whole_vectors(mask, tile.lanes)
+        mask = self._whole_vectors(mask)
         (key, new_key, key_at), (value, new_value, value_at) = map(_new_row_apart, (key, value))
         buffers, strides = zip(*map(_in_place, (query, key, value, mask)), strict=True)
         self.operands = [hlo.as_value(factor, hlo.f32), *buffers, new_key, new_value]
@@ -91,7 +92,14 @@ class _Call:
             **dict(zip(("query", "key", "value", "mask"), strides, strict=True)),
         )
 
-    def _whole_vectors(self, mask: Value | None, lanes: int) -> Value:
+    def widened(self, x: Value) -> Value:
+        """With zeros, which change no score."""
+        return hlo.pad(x, 0, [(0, 0)] * 3 + [(0, -self.width % self.lanes)])
+
+    def narrowed(self, x: Value) -> Value:
+        return hlo.narrow(x, 3, 0, self.width)
+
+    def _whole_vectors(self, mask: Value | None) -> Value:
         if mask is None:
             return hlo.full([1, 1, 1, 1], 0, hlo.f32)
         # An expanded mask is not stored at its full size.
@@ -103,7 +111,7 @@ class _Call:
         ]
         shape.append(self.key_shape[2])
         mask = hlo.align(hlo.broadcast_to(hlo.convert(mask, hlo.f32), shape), shape).buffer
-        return hlo.pad(mask, 0, [(0, 0)] * 3 + [(0, -mask.extent[3] % lanes)])
+        return hlo.pad(mask, 0, [(0, 0)] * 3 + [(0, -mask.extent[3] % self.lanes)])
 
     def run(self, plan: Callable[..., plans.Plan], *shapes: tuple[Dim, ...]) -> list[Value]:
         kernel, planned = plan(*self.variant, hlo.capacity(self.shape[0]), self.sizes)
@@ -129,7 +137,7 @@ def attention(
     call = _Call(query, key, value, attn_mask, causal, scale)
     output, statistics = call.run(plans.forward, call.shape, (*call.shape[:3], 2))
     peak, total = (hlo.squeeze(hlo.narrow(statistics, 3, part, 1), 3) for part in (0, 1))
-    return output, peak + hlo.log(total)
+    return call.narrowed(output), peak + hlo.log(total)
 
 
 @rule(aten._scaled_dot_product_flash_attention_for_cpu_backward, target="cpu")
@@ -151,7 +159,7 @@ def attention_backward(
         return NotImplemented
     call = _Call(query, key, value, attn_mask, causal, scale)
     (batch, heads, queries, width), (_, key_heads, keys, _) = call.shape, call.key_shape
-    grad, output = (hlo.align(x, call.shape) for x in (grad, output))
+    grad, output = (hlo.align(call.widened(x), call.shape) for x in (grad, output))
     expected = hlo.reduce_sum(hlo.widen(grad) * hlo.widen(output), [3])
     statistics = hlo.stack(
         [hlo.convert(hlo.align(logsumexp, call.shape[:3]), hlo.f32), expected], 3
@@ -168,4 +176,4 @@ def attention_backward(
         split = [batch, keys, key_heads, heads // key_heads, width]
         shared = [hlo.reshape(hlo.transpose(x, _SWAPPED), split) for x in shared]
         shared = [hlo.transpose(hlo.reduce_sum(x, [3]), _SWAPPED) for x in shared]
-    return grad_query, *shared
+    return [call.narrowed(x) for x in (grad_query, *shared)]
