@@ -38,6 +38,7 @@ _LONGEST_BLOCK = 2048
 
 class Sizes(NamedTuple):
     tasks: Any
+    threads: Any
     rows: Any
     """Those after them are padding, which is not read, and gives zeros."""
     row_extent: Any

@@ -129,7 +129,7 @@ def _gather_buffers(frame: Pointer, most: int) -> Pointer:
 
 
 def add_handler(module: ir.Module, run_task: ir.Function, buffer_count: int) -> None:
-    """The first buffer holds the kernel's sizes, and the first of those is the number of tasks."""
+    """The first buffer starts with the number of tasks, and of the threads that they are worth."""
     work = _worker(module, run_task)
     helper = _helper(module, work)
     code = Code(module, "handler", address, address)
@@ -137,11 +137,12 @@ def add_handler(module: ir.Module, run_task: ir.Function, buffer_count: int) -> 
     _answer_metadata(frame)
     buffers = _gather_buffers(frame, buffer_count)
     tasks = _number(_follow(buffers))
+    wanted = code.minimum(_number(_follow(buffers) + 8), tasks)
 
     pool, heap = Variable(code, i64(1)), Variable(code, address(None))
-    with code.if_then(tasks > 1):
+    with code.if_then(wanted > 1):
         _try_pool(frame, "count_threads", pool.slot.value)
-    threads = code.minimum(Int(code, pool.value), tasks)
+    threads = code.minimum(Int(code, pool.value), wanted)
     with code.if_then(threads > 1):
         heap.value = code.external("calloc", address, i64(1), i64(_BUFFERS + 8 * buffer_count))
     job = Pointer(code, heap.value)

@@ -20,7 +20,7 @@ _PLAIN_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
 
 
 class Kernel(abc.ABC):
-    """Its first operand holds the fields of `sizes_type` as int64, starting with `tasks`."""
+    """Its first operand holds the fields of `sizes_type` as int64: `tasks`, `threads`, and more."""
 
     tile: Tile
     sizes_type: ClassVar[Any]

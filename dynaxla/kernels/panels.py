@@ -35,6 +35,7 @@ Reader = Callable[[Int], Iterable[Value]]
 
 class Sizes(NamedTuple):
     tasks: Any
+    threads: Any
     rows: Any
     """Those after them are padding, which is not read, and gives zeros."""
     row_extent: Any
@@ -187,7 +188,8 @@ def plan(
     if isinstance(weights, GroupedInt4):
         assert shape.batch == 1 and shape.columns % width == weights.width // 2 % tile.lanes == 0
         assert group % _BLOCK == shape.length % group == 0
-        size, fewest = 0.5, width
+        # Unpacking a weight takes as long as reading a byte.
+        size, fewest = 1, width
     else:
         size, fewest = weights.size, _STRETCH_BYTES // weights.size
     cut = tasks.cut(shape, rows, width, shape.length * 4, size, fewest)

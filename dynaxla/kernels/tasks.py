@@ -1,4 +1,4 @@
-"""How a product is cut into tasks: by batch entry, then by rows, then by columns."""
+"""How many threads a kernel is worth, and how a product is cut into tasks."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,8 +7,9 @@ from dynaxla.kernels.code import CACHE_LINE, Int, Pointer, ceil_div, even_part
 
 # A task's rows of inputs stay in a second-level cache while the weights pass by.
 _INPUT_BYTES = 256 * 1024
-# A task reads this many bytes of weights, or multiplies as long as that takes: a few microseconds.
-_TASK_BYTES, _PRODUCTS_PER_BYTE = 64 * 1024, 4
+# Costs are counted in bytes read from memory. Waking a thread takes about as long as a task does.
+_TASK_COST = 64 * 1024
+PRODUCTS_PER_BYTE = 4
 AHEAD_BYTES = 4096
 """Weights are prefetched at least this far ahead of their use."""
 
@@ -26,6 +27,7 @@ class Cut(NamedTuple):
     """The sizes that every product's kernel takes."""
 
     tasks: int
+    threads: int
     rows: int
     row_extent: int
     columns: int
@@ -34,23 +36,29 @@ class Cut(NamedTuple):
     task_columns: int
 
 
+def threads_for(cost: float) -> int:
+    """The caller wakes them one by one, so with more it would lose more time than it saves."""
+    return max(round(math.sqrt(cost / _TASK_COST)), 1)
+
+
 def cut(
     shape: Shape,
     tile_rows: int,
     tile_columns: int,
     row_bytes: int,
-    weight_bytes: float,
+    weight_bytes: int,
     fewest_columns: int = 1,
 ) -> Cut:
     batch, rows, columns, length = shape
     task_rows = even_part(rows, max(_INPUT_BYTES // row_bytes, 8 * tile_rows), tile_rows)
-    column_cost = length * max(weight_bytes, task_rows / _PRODUCTS_PER_BYTE)
+    column_cost = length * max(weight_bytes, task_rows / PRODUCTS_PER_BYTE)
     # Two threads should not write to one cache line.
     unit = math.lcm(tile_columns, CACHE_LINE // 4)
-    wanted = max(math.ceil(_TASK_BYTES / column_cost), fewest_columns)
+    wanted = max(math.ceil(_TASK_COST / column_cost), fewest_columns)
     task_columns = min(ceil_div(wanted, unit) * unit, columns)
     tasks = batch * ceil_div(rows, task_rows) * (columns // task_columns)
-    return Cut(tasks, rows, rows, columns, length, task_rows, task_columns)
+    threads = threads_for(tasks * task_columns * column_cost)
+    return Cut(tasks, threads, rows, rows, columns, length, task_rows, task_columns)
 
 
 class Part(NamedTuple):

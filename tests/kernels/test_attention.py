@@ -112,6 +112,7 @@ def by_kernels(tile, name, case, scale, query, key, value, mask, grad):
     extents = queries + more_queries, case.keys + more_keys
     sizes = Sizes(
         0,
+        1,
         batch,
         heads,
         1,

@@ -212,3 +212,10 @@ def test_an_expanded_mask_stays_small():
     x, mask = torch.randn(2, 8, 200, 16), torch.randn(2, 1, 1, 200)
     check(layer, x, mask)
     assert kernels_called() and temporary_bytes() < 2 * x.nbytes
+
+
+@pytest.mark.slow
+def test_the_autotuner_times_a_kernel_whose_rows_are_padded():
+    x, weight = small_integers(9, 256), small_integers(300, 256)
+    torch._dynamo.mark_dynamic(x, 0)
+    check(F.linear, x, weight, options={"max_autotune": True, "buckets": [16]}, rtol=0, atol=0)

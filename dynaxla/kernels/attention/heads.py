@@ -29,6 +29,7 @@ class Sizes(NamedTuple):
     """The true sizes are `batch`, `queries` and `keys`. Results are zero in the padding."""
 
     tasks: Any = 0
+    threads: Any = 1
     batch: Any = 0
     heads: Any = 0
     """Of the queries."""
