@@ -99,6 +99,14 @@ def test_sort_is_stable_and_takes_both_zeros_as_equal():
     )
 
 
+def test_adding_zero_makes_a_negative_zero_positive():
+    def fn(x):
+        sums = x + 0, torch.zeros_like(x) + x, x - -0.0, x.half() + 0, x.double() + 0, x - 0
+        return [1 / total for total in sums]
+
+    check(fn, torch.tensor([-0.0, 0.0, -2.0, NAN]))
+
+
 def test_integer_powers_wrap_around():
     bases, exponents = (
         torch.tensor([[3], [-1], [1], [2], [0]]),

@@ -1,14 +1,16 @@
 """Pointwise arithmetic."""
 
 import functools
+import math
 from collections.abc import Callable
 
 from dynaxla import hlo
 from dynaxla.errors import require
 from dynaxla.hlo import Value
+from dynaxla.hlo.rewriting import MOVES, behind
 from dynaxla.ir import sizes
 from dynaxla.lowering.arguments import aten
-from dynaxla.lowering.numerics import anywhere, opaque, true_divide
+from dynaxla.lowering.numerics import anywhere, bits_of, opaque, true_divide
 from dynaxla.lowering.promotion import Rounding, literal, rounded
 from dynaxla.lowering.table import Op, pointwise, rule
 
@@ -17,24 +19,43 @@ def _scaled(x: Value, factor: Value | None) -> Value:
     return x if factor is None or literal(factor) == 1 else opaque(x * factor)
 
 
+def _is_zero(x: Value, sign: int) -> bool:
+    """Whether it is known to be the float zero of that sign."""
+    known = literal(behind(x, (*MOVES, "convert"))) if x.dtype.is_float else None
+    return known is not None and known == 0 and math.copysign(1, known.real) == sign
+
+
+def _unsigned_zeros(x: Value) -> Value:
+    """What adding zero does. XLA would drop that sum, and leave -0.0 as it is."""
+    return hlo.where(hlo.eq(bits_of(x), -(2 ** (x.dtype.bits - 1))), 0, x)
+
+
+def _add(a: Value, b: Value) -> Value:
+    return _unsigned_zeros(a + b) if _is_zero(a, 1) or _is_zero(b, 1) else a + b
+
+
+def _subtract(a: Value, b: Value) -> Value:
+    return _unsigned_zeros(a - b) if _is_zero(b, -1) else a - b
+
+
 @pointwise(aten.add.Tensor)
 def add(a: Value, b: Value, *, alpha: Value) -> Value:
-    return a + _scaled(b, alpha)
+    return _add(a, _scaled(b, alpha))
 
 
 @pointwise(aten.add.Scalar)
 def add_scalar(a: Value, b: Value, alpha: Value) -> Value:
-    return a + _scaled(b, alpha)
+    return _add(a, _scaled(b, alpha))
 
 
 @pointwise(aten.sub.Tensor)
 def subtract(a: Value, b: Value, *, alpha: Value) -> Value:
-    return a - _scaled(b, alpha)
+    return _subtract(a, _scaled(b, alpha))
 
 
 @pointwise(aten.sub.Scalar)
 def subtract_scalar(a: Value, b: Value, alpha: Value) -> Value:
-    return a - _scaled(b, alpha)
+    return _subtract(a, _scaled(b, alpha))
 
 
 @pointwise(aten.rsub.Tensor)
