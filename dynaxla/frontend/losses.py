@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from dynaxla.compat.symbolic import sample
 from dynaxla.compat.tensors import is_plain_example, was_written
 from dynaxla.lowering.fused_ops import ops
 
