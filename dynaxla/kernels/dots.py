@@ -4,7 +4,7 @@ Both operands are read along the summed axis, so nothing is packed or transposed
 vector of partial sums until the end of a block, when its lanes are added up.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -34,6 +34,7 @@ SHORTEST = 64
 _BLOCK_BYTES = 30 * 1024
 # Weights that are read only once need no cache, but a longer sum would lose accuracy.
 _LONGEST_BLOCK = 2048
+_PAGE, _CACHED_BYTES = 4096, 512 * 1024
 
 
 class Sizes(NamedTuple):
@@ -61,6 +62,7 @@ class Dots(Kernel):
     has_instruction: bool
     """Whether to use the tile's dot instruction for that format."""
     rows: int
+    columns: int
     prefetches: int
     """In each step."""
 
@@ -70,7 +72,7 @@ class Dots(Kernel):
     @property
     def name(self) -> str:
         formats = f"{self.inputs.name}_{self.weights.name}{'_dot' * self.has_instruction}"
-        return f"matmul_{formats}_r{self.rows}p{self.prefetches}"
+        return f"matmul_{formats}_{self.rows}x{self.columns}p{self.prefetches}"
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -137,7 +139,7 @@ class Dots(Kernel):
         return [total.value for own in totals for total in own]
 
     def write_task(self, code: Code, task: Int, sizes: Sizes, *buffers: Pointer) -> None:
-        width, length = self.tile.columns, sizes.length
+        width, length = self.columns, sizes.length
         part = tasks.Part.begin(task, sizes, buffers[-1])
         x = buffers[0].to(self.inputs.element) + part.batch * sizes.row_extent * length
         weights = buffers[1].to(self.weights.element) + part.batch * sizes.columns * length
@@ -170,19 +172,29 @@ class Dots(Kernel):
 Plan = tuple[Dots, Sizes]
 
 
+def _is_one_stream(shape: tasks.Shape, weights: Format) -> bool:
+    """Whether to read one row after another: several in one page confuse the CPU's prefetcher.
+
+    That takes a single total, which keeps up with memory only if the weights need no widening.
+    """
+    row_bytes = shape.length * weights.size
+    return _PAGE // 4 <= row_bytes < _PAGE and row_bytes * shape.columns > _CACHED_BYTES
+
+
 def plan(
     tile: Tile, inputs: Format, weights: Format, has_instruction: bool, shape: tasks.Shape
 ) -> Plan:
     assert shape.length >= SHORTEST and shape.columns >= tile.columns
-    rows = even_part(shape.rows, tile.rows)
-    step = Dots(tile, inputs, weights, has_instruction, rows, 0).step
-    cut = tasks.cut(shape, rows, tile.columns, shape.length * inputs.size, weights.size)
+    rows, columns = even_part(shape.rows, tile.rows), tile.columns
+    if rows == 1 and inputs is weights and weights.name != "i8" and _is_one_stream(shape, weights):
+        columns = 1
+    kernel = Dots(tile, inputs, weights, has_instruction, rows, columns, prefetches=0)
+    cut = tasks.cut(shape, rows, columns, shape.length * inputs.size, weights.size)
     passes = ceil_div(cut.task_rows, rows)
     # The passes over one tile of weights share the fetching of the next.
-    fetched = ceil_div(tile.columns * step * weights.size, passes)
-    tile_bytes = rows * inputs.size + tile.columns * weights.size
-    block = even_part(
-        shape.length, _BLOCK_BYTES // tile_bytes if passes > 1 else _LONGEST_BLOCK, step
-    )
-    kernel = Dots(tile, inputs, weights, has_instruction, rows, ceil_div(fetched, CACHE_LINE))
-    return kernel, Sizes(**cut._asdict(), block=block, fetched=fetched)
+    fetched = ceil_div(columns * kernel.step * weights.size, passes)
+    tile_bytes = rows * inputs.size + columns * weights.size
+    longest = _BLOCK_BYTES // tile_bytes if passes > 1 else _LONGEST_BLOCK
+    block = even_part(shape.length, longest, kernel.step)
+    sizes = Sizes(**cut._asdict(), block=block, fetched=fetched)
+    return replace(kernel, prefetches=ceil_div(fetched, CACHE_LINE)), sizes

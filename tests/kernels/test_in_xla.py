@@ -52,7 +52,7 @@ def test_each_format_is_read_by_a_kernel_and_equal_layers_share_one():
     check(
         layers,
         small_integers(3, 160),
-        [small_integers(outputs, 160) for outputs in (131, 700)],
+        [small_integers(outputs, 160) for outputs in (131, 701)],
         [small_integers(131, 160, dtype=dtype) for dtype in (torch.bfloat16, torch.float16)],
         small_integers(150, 160, dtype=torch.int8),
         torch.ops.aten._convert_weight_to_int4pack_for_cpu(nibbles, 1),

@@ -86,6 +86,14 @@ def test_weights_along_the_sum(tile, inputs, weights, has_instruction, rows, exa
     check()
 
 
+@every_tile
+def test_one_row_reads_large_weights_as_one_stream(tile):
+    x, w = drawn((1, 1, 301), "f32"), drawn((1, 503, 301), "f32")
+    kernel, sizes = dots.plan(tile, F32, F32, False, Shape(1, 1, 503, 301))
+    assert kernel.columns == 1
+    check_product(kernel, sizes, x, [w], w.mT, 0)
+
+
 @every_effort
 @every_tile
 @pytest.mark.parametrize("weights", FORMATS)

@@ -20,10 +20,10 @@ _FEWEST_WEIGHTS = 2**14
 _MANY_ROWS = 128
 # Up to here, a product waits for memory rather than for arithmetic.
 _FEW_ROWS = 8
-# Long rows of float32 crowd each other out of the first-level cache.
-_LONG_SUM = 2048
+# Longer rows of weights crowd each other out of the first-level cache.
+_LONG_ROW_BYTES = 6 * 1024
 # In a shorter sum of int8, adding up the lanes takes longer than the dot instructions do.
-_SHORT_INTEGER_SUM = 256
+_SHORT_INTEGER_SUM = 128
 
 
 def shape_of(equation: Equation, a: Value, b: Value) -> Shape:
@@ -67,7 +67,10 @@ def most_rows(tile: Tile, equation: Equation, a: Value, b: Value, factors: DType
         return _FEW_ROWS
     if factors is hlo.i8 and tiles.has_dot(tile, "i8"):
         return math.inf
-    return _FEW_ROWS if b.dtype is hlo.f32 and length > _LONG_SUM else _MANY_ROWS
+    # Other weights YNNPACK would have to convert, which costs it more.
+    if b.dtype is factors and length * factors.bits // 8 > _LONG_ROW_BYTES and factors.is_float:
+        return tile.rows if factors is hlo.f32 else _FEW_ROWS
+    return _MANY_ROWS
 
 
 def _has_better_instructions(tile: Tile, factors: DType) -> bool:
