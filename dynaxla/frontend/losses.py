@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from dynaxla.compat.symbolic import sample
 from dynaxla.compat.tensors import is_plain_example, was_written
+from dynaxla.frontend import loss_gradients  # noqa: F401
 from dynaxla.lowering.fused_ops import ops
 
 # With fewer, the logits are no larger than other activations.
