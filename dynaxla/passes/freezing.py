@@ -15,10 +15,9 @@ from dynaxla.ir.plan import Graph, Node, Place, Plan, TensorType, Var, map_leave
 from dynaxla.ir.rewriter import Rewriter
 from dynaxla.options import Options
 
-_NORMALIZED_CONVOLUTION = Pattern(
+_BATCH_NORM = Pattern(
     aten._native_batch_norm_legit_no_training.default,
-    Pattern(aten.convolution.default, named="convolution", transposed=False),
-    *map(Capture, ("weight", "bias", "mean", "variance", "momentum", "eps")),
+    *map(Capture, ("x", "weight", "bias", "mean", "variance", "momentum", "eps")),
 )
 
 
@@ -47,24 +46,25 @@ class _Freezer:
         return var is None or self.analysis.root(var) in self.weights
 
     def fold_batch_norm(self, rewriter: Rewriter, match: Match) -> list[Var | None] | None:
-        x, kernel, bias, *geometry = match["convolution"].args
-        norm = [match[name] for name in ("weight", "bias", "mean", "variance")]
-        operands = [var for var in (kernel, bias, *norm) if var]
-        # A narrow kernel would be rounded a second time.
-        is_wide = {var.tensor.dtype for var in operands} in ({torch.float32}, {torch.float64})
+        """Into one scale and one shift, as eager does.
+
+        Scaling a convolution's kernel instead would spare no pass over memory, and would spread
+        an infinite scale, or overflow, where eager does not.
+        """
+        x, norm = match["x"], [match[name] for name in ("weight", "bias", "mean", "variance")]
+        # In half precision, the two would be rounded.
+        is_wide = {v.tensor.dtype for v in (x, *norm) if v} in ({torch.float32}, {torch.float64})
         has_statistics = any(map(self.analysis.is_used, match.root.results[1:]))
-        if not is_wide or has_statistics or not all(map(self.is_weight, operands)):
+        if not is_wide or has_statistics or not all(map(self.is_weight, norm)):
             return None
-        emit, (gain, shift, mean, variance) = rewriter.emit, norm
+        emit, (gain, bias, mean, variance) = rewriter.emit, norm
         scale = emit(aten.rsqrt.default, emit(aten.add.Tensor, variance, match["eps"]))
         scale = emit(aten.mul.Tensor, scale, gain) if gain else scale
-        centred = emit(aten.sub.Tensor, bias, mean) if bias else emit(aten.neg.default, mean)
-        bias = emit(aten.mul.Tensor, centred, scale)
-        bias = emit(aten.add.Tensor, bias, shift) if shift else bias
-        column = emit(aten.view.default, scale, [-1] + [1] * (len(kernel.tensor.shape) - 1))
-        kernel = emit(aten.mul.Tensor, kernel, column)
-        self.weights |= {kernel, bias}
-        return [emit(aten.convolution.default, x, kernel, bias, *geometry), None, None]
+        shift = emit(aten.neg.default, emit(aten.mul.Tensor, mean, scale))
+        shift = emit(aten.add.Tensor, shift, bias) if bias else shift
+        by_channel = [-1] + [1] * (len(x.tensor.shape) - 2)
+        scale, shift = (emit(aten.view.default, var, by_channel) for var in (scale, shift))
+        return [emit(aten.add.Tensor, emit(aten.mul.Tensor, x, scale), shift), None, None]
 
     def lay_out_kernels(self) -> None:
         rewriter = self.rewriter
@@ -99,13 +99,39 @@ class _Freezer:
         path = [(view.op, view.args[1:], len(view.results) > 1 and view) for view in views]
         return repr([node.op, root, path, x.tensor.offset, matrix.tensor.order])
 
+    def _is_still_held(self, group: list[Node], since: list[Node]) -> bool:
+        """Whether the layers' results, or as much that was made from them, outlive `since`."""
+        analysis, samples, passed = self.analysis, self.rewriter.plan.samples, set(since)
+        results = [node.results[0] for node in group]
+        derived = set(results)
+        for node in since:
+            if derived.intersection(node.reads()):
+                derived.update(v for v in node.results if isinstance(v.type, TensorType))
+        held = {
+            analysis.root(var)
+            for var in derived
+            if var in analysis.outputs or not passed.issuperset(analysis.users(var))
+        }
+        spare = sum(map(_bytes, held)) - sum(map(_bytes, results))
+        return sizes.substitute(spare, samples) >= 0
+
+    def _mergeable_layers(self) -> list[list[Node]]:
+        """Only those whose results are in memory at the same time in any case."""
+        nodes, groups = list(self.rewriter.nodes()), list[list[Node]]()
+        latest: dict[str, tuple[int, list[Node]]] = {}
+        for position, node in enumerate(nodes):
+            if key := self._linear_key(node):
+                start, group = latest.get(key, (position, []))
+                if not group or not self._is_still_held(group, nodes[start:position]):
+                    latest[key] = position, (group := [])
+                    groups.append(group)
+                group.append(node)
+        return [group for group in groups if len(group) > 1]
+
     def merge_linear_layers(self) -> None:
         """Such as those for queries, keys and values."""
-        rewriter, groups = self.rewriter, dict[str, list[Node]]()
-        for node in rewriter.nodes():
-            if key := self._linear_key(node):
-                groups.setdefault(key, []).append(node)
-        for group in (group for group in groups.values() if len(group) > 1):
+        rewriter = self.rewriter
+        for group in self._mergeable_layers():
             rewriter.anchor = first = group[0]
             *biases, _, matrices = zip(*(node.args for node in group), strict=True)
             # The later layers' views of their weights may not exist yet.
@@ -193,7 +219,7 @@ def freeze(plan: Plan, options: Options) -> None:
     with Rewriter(plan) as rewriter:
         freezer = _Freezer(rewriter)
         weights = set(freezer.weights)
-        rewriter.apply(_NORMALIZED_CONVOLUTION, freezer.fold_batch_norm)
+        rewriter.apply(_BATCH_NORM, freezer.fold_batch_norm)
         freezer.lay_out_kernels()
         freezer.merge_linear_layers()
     _hoist(plan, weights)

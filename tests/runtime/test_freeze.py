@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import math
+import random
 import weakref
 
 import torch
@@ -10,7 +12,7 @@ from torch.testing import assert_close
 
 import dynaxla
 from dynaxla.runtime.weights import derived
-from tests.helpers import on_xla
+from tests.helpers import on_xla, temporary_bytes
 
 
 class Model(nn.Module):
@@ -91,3 +93,33 @@ def test_a_graph_with_gradients_is_not_frozen():
         for f in (on_xla(model, freeze=True), model)
     )
     assert_close(got, want, rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_zeros_nan_and_infinities_in_any_weight_or_input():
+    rng, model = random.Random(0), trained()
+    model.depthwise[1].eps = 0.0
+    fast, state = on_xla(model, freeze=True), copy.deepcopy(model.state_dict())
+    for _ in range(60):
+        model.load_state_dict(state)
+        x = torch.randn(2, 16, 6, 6)
+        floats = [t for t in (x, *model.state_dict().values()) if t.is_floating_point() and t.ndim]
+        tensor = rng.choice(floats).view(-1)
+        tensor[rng.randrange(len(tensor))] = rng.choice([0.0, math.inf, -math.inf, math.nan])
+        reference = copy.deepcopy(model)
+        assert_close(fast(x), reference(x), rtol=1e-3, atol=1e-3, equal_nan=True)
+    empty = torch.randn(0, 16, 6, 6)
+    assert_close(fast(empty), reference(empty), equal_nan=True)
+
+
+@torch.no_grad()
+def test_layers_whose_results_are_never_held_together_are_not_merged():
+    layers, x, taken = nn.ModuleList(nn.Linear(8, 256) for _ in range(6)), torch.randn(256, 8), []
+
+    def pooled(x):
+        return [layer(x).tanh().sum(0) for layer in layers]
+
+    for freeze in (False, True):
+        assert_close(on_xla(pooled, freeze=freeze)(x), pooled(x), rtol=1e-4, atol=1e-3)
+        taken.append(temporary_bytes())
+    assert taken[1] <= taken[0]
