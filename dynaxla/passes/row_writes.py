@@ -5,6 +5,7 @@ last copy out, the writes are repeated on the input itself, from their indices a
 The functional ops stay, and have checked the indices before anything is written.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -35,8 +36,6 @@ _VIEW_OF_SCATTER: dict[Any, Any] = {
     aten.select_scatter.default: aten.select.int,
     aten.diagonal_scatter.default: aten.diagonal.default,
 }
-# Beyond this, single writes in ATen cost more than one copy of most tensors.
-_MOST_WRITES = 64
 # One that writes more of the input is better done by XLA and copied back.
 _LARGEST_SHARE = 0.5
 
@@ -77,24 +76,37 @@ class _Trace(NamedTuple):
     writes: list[_Write]
 
 
+def _is_repeatable(node: Node) -> bool:
+    """A view or a write that ATen can apply to the input itself."""
+    function = node.op.function
+    is_known = node.traits.view or function in _IN_PLACE or function in _VIEW_OF_SCATTER
+    is_plain = not node.returns_many and not node.traits.addresses_storage
+    return is_known and is_plain and node.place in (Place.XLA, Place.VIEW)
+
+
 class _Tracer:
     def __init__(self, rewriter: Rewriter, target: Var) -> None:
-        self.rewriter, self.target = rewriter, target
+        self.rewriter = rewriter
         self.traces: dict[Var, _Trace | None] = {target: _Trace((), target.tensor, [])}
 
-    def trace(self, var: Any, depth: int = 4 * _MOST_WRITES) -> _Trace | None:
-        if not isinstance(var, Var) or not depth:
-            return None
-        if var not in self.traces:
-            self.traces[var] = self._follow(self.rewriter.analysis.producer(var), depth - 1)
+    def trace(self, var: Var) -> _Trace | None:
+        """With a stack of its own, for a chain may be longer than Python's allows."""
+        pending = [var]
+        while pending:
+            node = self.rewriter.analysis.producer(pending[-1])
+            if pending[-1] in self.traces or not node or not _is_repeatable(node):
+                self.traces.setdefault(pending.pop(), None)
+                continue
+            operands = node.args[: 2 if node.op.function in _VIEW_OF_SCATTER else 1]
+            if unknown := [operand for operand in operands if operand not in self.traces]:
+                pending += unknown
+            else:
+                self.traces[pending.pop()] = self._follow(node)
         return self.traces[var]
 
-    def _follow(self, node: Node | None, depth: int) -> _Trace | None:
-        if not node or node.place not in (Place.XLA, Place.VIEW) or node.returns_many:
-            return None
-        function, (first, *rest) = node.op.function, node.args or [None]
-        is_known = node.traits.view or function in _IN_PLACE or function in _VIEW_OF_SCATTER
-        if not is_known or node.traits.addresses_storage or not (base := self.trace(first, depth)):
+    def _follow(self, node: Node) -> _Trace | None:
+        function, (first, *rest) = node.op.function, node.args
+        if not (base := self.traces[first]):
             return None
         if function in _IN_PLACE:
             call = operator_of(_IN_PLACE[function]), rest, node.kwargs
@@ -102,16 +114,11 @@ class _Tracer:
         if node.traits.view:
             return self._viewed(base, (node.op, rest, node.kwargs))
         source, *where = rest
-        if not (
-            part := self._viewed(
-                base, (operator_of(_VIEW_OF_SCATTER[function]), where, node.kwargs)
-            )
-        ):
+        view = operator_of(_VIEW_OF_SCATTER[function]), where, node.kwargs
+        if not (part := self._viewed(base, view)):
             return None
-        inner, count = self.trace(source, depth), len(base.writes)
-        continues = inner and [w.node for w in inner.writes[:count]] == [
-            w.node for w in base.writes
-        ]
+        inner, earlier = self.traces[source], [write.node for write in base.writes]
+        continues = inner and [write.node for write in inner.writes[: len(earlier)]] == earlier
         if inner and continues and _same_elements(inner.view, part.view):
             return base._replace(writes=inner.writes)
         call = operator_of(aten.copy_.default), [source], {}
@@ -120,11 +127,8 @@ class _Tracer:
     def _viewed(self, base: _Trace, call: Call) -> _Trace | None:
         op, args, kwargs = call
         if any(isinstance(leaf, Var) for leaf in leaves([args, list(kwargs.values())])):
-            return (
-                _Trace((*base.path, call), _UNKNOWN, base.writes)
-                if base.view is not _UNKNOWN
-                else None
-            )
+            is_placed = base.view is not _UNKNOWN
+            return _Trace((*base.path, call), _UNKNOWN, base.writes) if is_placed else None
         try:
             view = self.rewriter.infer(op, [Var(0, base.view), *args], kwargs)
         except Exception:
@@ -151,39 +155,40 @@ def _as_arguments(write: _Write) -> list[Any]:
     return [[op, list(args), list(kwargs), list(kwargs.values())] for op, args, kwargs in calls]
 
 
+def _compact(rewriter: Rewriter, written: set[Var], x: Any) -> Any:
+    """An operand of a write, in memory of its own that is no larger than it.
+
+    A view could be read while its base is written, or keep all of that base. And a new value of a
+    slice has the strides of the slice, which may span the whole input.
+    """
+    if not isinstance(x, Var) or not isinstance(x.type, TensorType):
+        return x
+    root = rewriter.analysis.root(x)
+    is_input = rewriter.analysis.producer(root) is None
+    if root not in written and (is_input or (root is x and x.tensor.dense)):
+        return x
+    copy = rewriter.emit(aten.clone.default, x)
+    rewriter.analysis.producer(copy).place = Place.XLA  # type: ignore[union-attr]
+    return copy
+
+
 def narrow_write_backs(plan: Plan, options: Options) -> None:
     write_backs = [node for node in plan.graph.nodes if node.place is Place.WRITE_BACK]
     if not write_backs:
         return
-    written = {node.args[0] for node in write_backs}
-    samples = plan.samples
+    written, samples = {node.args[0] for node in write_backs}, plan.samples
     with Rewriter(plan) as rewriter:
-        analysis = rewriter.analysis
+        rewriter.anchor, compact = write_backs[0], functools.partial(_compact, rewriter, written)
         for node in write_backs:
             if node.op.function is not aten.copy_.default:
                 continue
             target, source = node.args[:2]
-            found = _Tracer(rewriter, target).trace(source)
-            if not found or not 0 < len(found.writes) <= _MOST_WRITES:
+            found = _Tracer(rewriter, target).trace(source) if isinstance(source, Var) else None
+            if not found or not found.writes or source in rewriter.analysis.outputs:
                 continue
-            returned = source in analysis.outputs
             is_whole = not found.path or _same_elements(found.view, target.tensor)
-            if returned or not is_whole or not _is_small(found.writes, target, samples):
-                continue
-            rewriter.anchor = write_backs[0]
-
-            def fresh(x: Any) -> Any:
-                """A view would be read from memory that is being written, or needs all its base."""
-                if not isinstance(x, Var) or not isinstance(x.type, TensorType):
-                    return x
-                root = analysis.root(x)
-                if root not in written and (root is x or analysis.producer(root) is None):
-                    return x
-                copy = rewriter.emit(aten.clone.default, x)
-                analysis.producer(copy).place = Place.XLA  # type: ignore[union-attr]
-                return copy
-
-            arguments = map_leaves(fresh, [_as_arguments(write) for write in found.writes])
-            checked = [var for write in found.writes for var in write.node.results]
-            op = operator_of(write_through)
-            rewriter.update(node, op=op, args=[target, *arguments], after=checked)
+            if is_whole and _is_small(found.writes, target, samples):
+                arguments = map_leaves(compact, [_as_arguments(write) for write in found.writes])
+                checked = [var for write in found.writes for var in write.node.results]
+                op = operator_of(write_through)
+                rewriter.update(node, op=op, args=[target, *arguments], after=checked)

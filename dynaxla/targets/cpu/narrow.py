@@ -7,13 +7,14 @@ if it reads the narrow original.
 
 from dynaxla import hlo
 from dynaxla.hlo import DType, Value
-from dynaxla.hlo.graph import Instruction
+from dynaxla.hlo.graph import Instruction, region
 from dynaxla.hlo.rewriting import MOVES, again, live_blocks, rebuild
 
 # Which operands hold the elements that these ops move.
 _DATA = {
     **dict.fromkeys((*MOVES, "gather"), slice(0, 1)),
     **dict.fromkeys(("pad", "dynamic_update_slice"), slice(0, 2)),
+    "scatter": slice(0, 3, 2),
     "select": slice(1, 3),
     "concatenate": slice(None),
 }
@@ -55,11 +56,18 @@ def _on_bits(op: Instruction) -> Value:
 
     operands, data = list(op.operands), _DATA[op.name]
     operands[data] = map(bits, operands[data])
+    if op.name == "scatter":
+        op.regions = [region([((), hlo.i16)] * 2, lambda old, new: new)]
     return hlo.bitcast(again(op, operands, hlo.i16), op.results[0].dtype)
+
+
+def _combines(op: Instruction) -> bool:
+    return op.name == "scatter" and bool(op.bodies[0].ops)
 
 
 def move_as_integers(main: hlo.Block) -> None:
     for block, ops in live_blocks(main):
         moves = {op for op in ops if op.name in _DATA and op.results[0].dtype in _HALVES}
         # A reshape moves nothing, and must not stand between a weight and its dot.
-        rebuild(block, {op for op in moves if op.name != "reshape"}, _on_bits)
+        moves = {op for op in moves if op.name != "reshape" and not _combines(op)}
+        rebuild(block, moves, _on_bits)

@@ -20,6 +20,7 @@ from dynaxla.targets.cpu import (
     rules,
     scheduling,
     transposes,
+    update_chains,
 )
 
 import_modules(rules)
@@ -56,6 +57,7 @@ class CPU(Target):
         folding.keep_heavy_constants,
         fusion.store_shared_values,
         narrow.move_as_integers,
+        update_chains.run_in_place,
         transposes.isolate_transposes,
         scheduling.finish_leaves_early,
         fusion.isolate_convolutions,
