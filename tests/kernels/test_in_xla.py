@@ -219,3 +219,15 @@ def test_the_autotuner_times_a_kernel_whose_rows_are_padded():
     x, weight = small_integers(9, 256), small_integers(300, 256)
     torch._dynamo.mark_dynamic(x, 0)
     check(F.linear, x, weight, options={"max_autotune": True, "buckets": [16]}, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_bundles_and_jax_get_plain_stablehlo(monkeypatch):
+    def layer(x, weight):
+        return attend(*[F.linear(x, weight).view(1, 2, 3, 64)] * 3)
+
+    monkeypatch.setattr(library, "target_of", None)
+    x, weight = torch.randn(3, 128) / 10, torch.randn(128, 128)
+    assert_close(dynaxla.export(layer, (x, weight))(x, weight), layer(x, weight))
+    params, apply = dynaxla.to_jax(layer, (x, weight))
+    assert_close(torch.from_dlpack(apply(params, x.numpy(), weight.numpy())), layer(x, weight))
