@@ -40,9 +40,9 @@ def trace(
 
     def partition(*args: Any, **kwargs: Any) -> tuple[GraphModule, GraphModule]:
         split: Any = min_cut_rematerialization_partition if functionalize else _without_recomputing
-        halves = split(*args, **kwargs)
-        compiler.adjust_split(*halves, kwargs["num_fwd_outputs"])
-        return halves
+        first, second = split(*args, **kwargs)
+        compiler.adjust_split(first, second, kwargs["num_fwd_outputs"])
+        return first, second
 
     def forward(graph: GraphModule) -> tuple[Any, Runnable]:
         _donate_nothing()

@@ -16,7 +16,7 @@ from typing import Any
 from unittest.mock import patch
 
 from torch._dynamo import convert_frame
-from torch._dynamo.callback import callback_handler
+from torch._dynamo.callback import CallbackTrigger, callback_handler
 from torch._dynamo.eval_frame import innermost_fn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import register_hook_for_recompile_user_context
@@ -25,7 +25,6 @@ from torch._guards import CompileContext
 Correction = Callable[[], contextlib.AbstractContextManager[Any]]
 
 _corrections: list[Correction] = []
-_patches = contextlib.ExitStack()
 _first_traced: weakref.WeakKeyDictionary[Any, CodeType] = weakref.WeakKeyDictionary()
 """By the backend object that each ``torch.compile`` makes."""
 _allowance: ContextVar[tuple[int, Counter[Any]] | None] = ContextVar("allowance", default=None)
@@ -54,32 +53,43 @@ def is_outermost_frame() -> bool:
 
 
 def _before_frame() -> str:
-    # torch._dynamo.reset() drops these callbacks, and keeps this hook.
-    if _start not in callback_handler.start_callbacks:
-        callback_handler.register_start_callback(_start)
-        callback_handler.register_end_callback(_end)
+    vars(callback_handler)["install_callbacks"] = _around_frame
     _discount_limits(CompileContext.current_compile_id())
     return ""
 
 
-def _start(_: Any) -> None:
+@contextlib.contextmanager
+def _around_frame(trigger: CallbackTrigger, compile_id: str) -> Iterator[None]:
+    """Takes the place of the context that runs Dynamo's callbacks, for one frame.
+
+    Those callbacks would not do: they run only for the first compilation to start and the last to
+    end, and that may be a backward graph's in another thread.
+    """
+    with contextlib.ExitStack() as patches:
+        install = type(callback_handler).install_callbacks
+        patches.enter_context(install(callback_handler, trigger, compile_id))
+        if trigger is CallbackTrigger.DYNAMO:
+            del callback_handler.install_callbacks
+            _correct_when_run(patches, compile_id)
+        yield
+
+
+def _correct_when_run(patches: contextlib.ExitStack, compile_id: str) -> None:
     """Only the tracer knows its backend, so the corrections wait for it to run."""
     run, is_corrected = InstructionTranslator.run, False
 
     def corrected_run(tracer: Any) -> Any:
         nonlocal is_corrected
-        if not is_corrected and is_for_dynaxla(tracer):
+        # A frame that is compiled meanwhile, within this one, has its own patches.
+        is_own = str(CompileContext.current_compile_id()) == compile_id
+        if is_own and not is_corrected and is_for_dynaxla(tracer):
             is_corrected = True
             _first_traced.setdefault(tracer.output.compiler_fn, tracer.f_code)
             for correction in _corrections:
-                _patches.enter_context(correction())
+                patches.enter_context(correction())
         return run(tracer)
 
-    _patches.enter_context(patch.object(InstructionTranslator, "run", corrected_run))
-
-
-def _end(_: Any) -> None:
-    _patches.close()
+    patches.enter_context(patch.object(InstructionTranslator, "run", corrected_run))
 
 
 @contextlib.contextmanager

@@ -3,9 +3,11 @@
 import math
 import operator
 import random
+import threading
 
 import pytest
 import torch
+from torch._dynamo.callback import CallbackTrigger, callback_handler
 from torch.testing import assert_close
 
 import dynaxla
@@ -98,6 +100,27 @@ def test_other_backends_trace_as_if_dynaxla_were_not_there():
     assert [dict(vars(kind)) for kind in kinds] == before
     torch.compile(lambda x: x + 1, backend=other)(ONE)
     assert seen == [before[:2]]
+
+
+def test_tracing_while_another_thread_compiles_a_backward_graph():
+    before, has_begun, may_end = dict(vars(torch.SymInt)), threading.Event(), threading.Event()
+
+    def compile_backward():
+        with callback_handler.install_callbacks(CallbackTrigger.LAZY_BACKWARD, "0/0"):
+            has_begun.set()
+            may_end.wait()
+
+    def fn(x):
+        return x * round(len(x), -1)
+
+    (thread := threading.Thread(target=compile_backward)).start()
+    has_begun.wait()
+    try:
+        assert_close(on_xla(fn, dynamic=True)(torch.ones(17)), fn(torch.ones(17)))
+        assert dict(vars(torch.SymInt)) == before
+    finally:
+        may_end.set()
+        thread.join()
 
 
 def test_a_draw_is_a_python_number():
