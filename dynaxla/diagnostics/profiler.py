@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -31,7 +32,8 @@ _RECORDED_RUNS = 32
 _MAX_TRACE_EVENTS = 200_000
 
 clock = time.perf_counter
-_only_one = locks.new()
+# Never waited for. A forked child inherits the profile, so it must inherit this as it is.
+_only_one = threading.Lock()
 
 
 @torch.no_grad()

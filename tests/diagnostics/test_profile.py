@@ -1,6 +1,7 @@
 """The slow op is many times the rest, so that no noise can change the order."""
 
 import json
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import torch
 import dynaxla
 from dynaxla.compat.xla_profiler import Span, _spans
 from dynaxla.diagnostics.attribution import COPY, Attribution
+from dynaxla.diagnostics.profiler import Profiler
 from dynaxla.runtime import hooks
 from tests.helpers import on_xla
 
@@ -122,6 +124,19 @@ def model(x, large):
 for _ in range(3):
     model(torch.ones(2), torch.ones(800, 800))
 """
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_can_end_the_profile_that_it_inherits():
+    pid, status = os.getpid(), 1
+    try:
+        with Profiler().active(from_now=True):
+            child = os.fork()
+        status = 0
+    finally:
+        if os.getpid() != pid:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.slow
