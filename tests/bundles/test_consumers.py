@@ -34,6 +34,7 @@ def check_without_torch(model, folder, *options):
         torch.testing.assert_close(got, list(model(**inputs).values()), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_minilm_runs_in_jax(tmp_path, monkeypatch, capsys):
     model = pretrained(AutoModel, MINILM)
     monkeypatch.setattr(sys, "argv", ["export_embedder.py", str(tmp_path / "bundle")])
@@ -42,6 +43,7 @@ def test_minilm_runs_in_jax(tmp_path, monkeypatch, capsys):
     check_without_torch(model, tmp_path)
 
 
+@pytest.mark.slow
 def test_bert_runs_in_iree(tmp_path):
     for name in ("iree.compiler", "iree.runtime"):
         if not importlib.util.find_spec("iree") or not importlib.util.find_spec(name):

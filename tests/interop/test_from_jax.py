@@ -186,6 +186,7 @@ print(dynaxla.stats().xla_compiles, dynaxla.stats().disk_hits, bool(xla_bridge._
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_loads_it_and_never_starts_a_backend_of_jax(capsys):
     exec(SCRIPT, {"__name__": "script"})
     assert capsys.readouterr().out.split()[:3] == ["1.5", "1", "0"]
