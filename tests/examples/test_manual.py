@@ -9,9 +9,9 @@ import pytest
 import dynaxla
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Their blocks are parts of other files. tests/cli runs those of debugging.md.
-FRAGMENTS = {"adding-an-op.md", "adding-a-pass.md", "debugging.md", "options.md"}
+FRAGMENTS = {"contributing.md", "debugging.md", "options.md"}
 
 
 def blocks(page, language):
