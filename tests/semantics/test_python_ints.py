@@ -122,7 +122,7 @@ def test_operands_wrap_but_exponents_and_factors_are_checked():
     assert counts() == (1, 1, 3, {})
 
 
-@pytest.mark.parametrize("fn", [lambda x: x.clamp(min=200), lambda x: x.add(x, alpha=200)])
+@pytest.mark.parametrize("fn", [lambda x: x.half().clamp(max=1e9), lambda x: x.add(x, alpha=200)])
 def test_a_constant_that_overflows_its_dtype_raises(fn):
     with pytest.raises(RuntimeError, match="without overflow"):
         torch.compile(fn, backend="dynaxla", fullgraph=True)(X.to(torch.int8))
