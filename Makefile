@@ -33,9 +33,12 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # For `make bench ARGS=--peers` and its group `unet`. OpenVINO comes without its telemetry package.
+# llama.cpp is compiled for this CPU, which takes a C++ compiler and some minutes.
 bench-extras: $(READY)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt onnx onnxruntime diffusers
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt onnx onnxruntime diffusers gguf
 	$(BIN)/python -m pip install --quiet --no-deps openvino
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(BIN)/python -m pip install --quiet \
+		--constraint constraints.txt --no-binary llama-cpp-python llama-cpp-python
 
 conformance: $(READY)
 	$(BIN)/python -m tests.conformance $(ARGS)

@@ -43,7 +43,7 @@ def _write(path: Path | None, text: str) -> None:
 @click.option("--list", "list_rows", is_flag=True, help="Show the rows and groups.")
 @click.option("-b", "--backend", multiple=True, type=click.Choice(BACKENDS), help="Only these.")
 @click.option("--tuned", is_flag=True, help="Add Inductor with freezing and max-autotune.")
-@click.option("--peers", is_flag=True, help="Add ONNX Runtime, OpenVINO and dynaxla at its best.")
+@click.option("--peers", is_flag=True, help="Add ONNX Runtime, OpenVINO and llama.cpp.")
 @click.option("--against", type=click.Path(True, False, path_type=Path), help="Add this checkout.")
 @click.option("--op", "op_names", multiple=True, help="Of single ops, only those named like this.")
 @click.option("--seconds", default=5.0, show_default=True, help="Time a row for this long.")
@@ -68,9 +68,11 @@ def main(
     """Measure the rows or groups called NAMES; without any, all but those on request."""
     if list_rows:
         for name, row in WORKLOADS.items():
-            click.echo(f"{row.group:13}{name:22}{row.title}{' (on request)' * row.on_request}")
+            click.echo(f"{row.group:13}{name:23}{row.title}{' (on request)' * row.on_request}")
         click.echo(f"{' and '.join(ops.GROUPS)}: single ops against eager (on request)")
         return
+    if against and not (against / "dynaxla" / "__init__.py").exists():
+        raise click.UsageError(f"{against} is not a checkout of dynaxla")
     row_names = [name for name in names if name not in ops.GROUPS]
     try:
         rows = [] if show or (names and not row_names) else select(row_names)

@@ -1,6 +1,8 @@
 """Builders of the rows that generate text."""
 
 import copy
+import time
+from functools import partial
 
 import torch
 from transformers import StaticCache
@@ -9,6 +11,28 @@ from transformers import StaticCache
 def _prompt(length):
     ids = torch.randint(1000, 30000, (1, length))
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+def repetitive_prompt(length):
+    """A model is sure how this goes on, so rounding does not change the token that it picks."""
+    ids = torch.randint(1000, 30000, (1, 16), generator=torch.Generator().manual_seed(0))
+    ids = ids[:, torch.arange(length) % 16]
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+class StepClock:
+    """A streamer, which is given the prompt and then each token. It sets `run.step_seconds`."""
+
+    def __init__(self, run):
+        self.run, self.times = run, []
+
+    def put(self, tokens):
+        self.times.append(time.perf_counter())
+
+    def end(self):
+        # The first token comes from the pass over the prompt.
+        _, first, *rest = self.times
+        self.run.step_seconds = (rest[-1] - first) / len(rest)
 
 
 def _stored_bytes(tensor):
@@ -24,19 +48,25 @@ def generating(make_model, cache, prompt, new_tokens, *, exact=True):
     def build(compile_):
         model = make_model().eval()
         model.forward = compile_(model.forward)
+        # No token ends the text early.
+        model.generation_config.eos_token_id = model.config.eos_token_id = None
         settings = {"cache_implementation": cache, "disable_compile": True, "pad_token_id": 0}
-        settings |= {"do_sample": False, "min_new_tokens": new_tokens, "max_new_tokens": new_tokens}
         settings |= {} if exact else {"output_logits": True, "return_dict_in_generate": True}
 
-        def run(inputs):
-            result = model.generate(**inputs, **settings)
+        def run(inputs, count=new_tokens):
+            clock = StepClock(run)
+            result = model.generate(
+                **inputs, **settings, do_sample=False, max_new_tokens=count, streamer=clock
+            )
+            assert len(clock.times) == 1 + count
             return result if exact else list(result.logits[:2])
 
+        run.reference = run if exact else partial(run, count=2)
         # An embedding table that is not also the output layer is hardly read.
         table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
         read = [weight for weight in model.parameters() if weight is not table or table is head]
         run.bytes_read = new_tokens * sum(map(_stored_bytes, read))
-        return run, [(_prompt(prompt),)]
+        return run, [((_prompt if exact else repetitive_prompt)(prompt),)]
 
     return build
 

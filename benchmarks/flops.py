@@ -17,6 +17,10 @@ def _attention_backward(grad, query, key, value, out, logsumexp, dropout, is_cau
     return 2 * _attention(query, key, value, dropout, is_causal)
 
 
+def _integer_matmul(left, right, **_):
+    return 2 * math.prod(left) * right[-1]
+
+
 def _convolution_backward(grad, image, weight, *rest, **_):
     wanted = rest[-1]
     return 2 * math.prod(grad) * math.prod(weight[1:]) * sum(wanted[:2])
@@ -24,6 +28,7 @@ def _convolution_backward(grad, image, weight, *rest, **_):
 
 # torch's counter knows no attention on the CPU, and ignores groups in a weight's gradient.
 _FORMULAS = {
+    aten._int_mm: _integer_matmul,
     aten._scaled_dot_product_flash_attention_for_cpu: _attention,
     aten._scaled_dot_product_flash_attention_for_cpu_backward: _attention_backward,
     aten.convolution_backward: _convolution_backward,

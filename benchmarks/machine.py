@@ -1,9 +1,8 @@
-"""The CPU, the versions, and how fast torch and XLA multiply plain matrices here."""
+"""The CPU, the versions, its limits, and how fast torch and XLA multiply plain matrices."""
 
 import platform
 import re
 import time
-import timeit
 from importlib.metadata import version
 from pathlib import Path
 
@@ -34,12 +33,6 @@ def _instructions() -> str:
     return ", ".join([torch.backends.cpu.get_cpu_capability(), *narrow])
 
 
-def _read_rate() -> float:
-    """GB/s, from a sum over far more than any cache holds."""
-    data = torch.ones(2**27)
-    return data.nbytes / min(timeit.repeat(data.sum, number=1, repeat=8)) / 1e9
-
-
 def _best_rate(multiply, matrices) -> float:
     rates = []
     for matrix in matrices:
@@ -51,9 +44,13 @@ def _best_rate(multiply, matrices) -> float:
 
 
 def describe() -> dict:
-    # Imported here, so that no contender's process inherits it.
+    # Imported here, so that no contender's process inherits them.
     import jax
 
+    from benchmarks import limits
+
+    threads = torch.get_num_threads()
+    peaks, read_rate = limits.peak_gflops(threads), limits.read_gigabytes(threads)
     matrices = [torch.randn(size, size) for size in (1024, 2048)]
     with jax.default_device(jax.devices("cpu")[0]):
         square = jax.jit(lambda a: a @ a)
@@ -62,8 +59,9 @@ def describe() -> dict:
     return {
         "cpu": _cpu_name(),
         "instructions": _instructions(),
-        "read_gigabytes": _read_rate(),
-        "threads": torch.get_num_threads(),
+        "read_gigabytes": read_rate,
+        "peak_gflops": peaks,
+        "threads": threads,
         "versions": {name: version(name) for name in ("torch", "jaxlib", "transformers")},
         "matmul_gflops": {"torch": _best_rate(lambda a: a @ a, matrices), "xla": xla_rate},
     }

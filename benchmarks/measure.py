@@ -11,11 +11,11 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import worker
+from benchmarks import peers, report, worker
 from benchmarks.workloads import WORKLOADS
 
 _MIN_ROUNDS = 3
@@ -66,11 +66,14 @@ class _Row:
         if self.settings.tuned and "inductor" in own and self.workload.group != "shapes":
             names.append("inductor-tuned")
         if self.settings.peers and self.workload.group in ("transformers", "convnets"):
-            names += ["dynaxla-tuned", "onnxruntime", "openvino"]
+            names += ["dynaxla-tuned"] * (not chosen) + list(peers.NAMES)
+        if self.settings.peers and self.workload.engines:
+            names += ["dynaxla-tuned"] * (not chosen) + list(self.workload.engines)
         if "dynaxla" in names:
             names += ["dynaxla-other"] * bool(self.settings.other_checkout)
             names += self.workload.variants
-        return list(dict.fromkeys(names))
+        # Eager comes first, for its first call gives the reference.
+        return sorted(dict.fromkeys(names), key=lambda name: name != "eager")
 
     @contextmanager
     def step(self, contender: str, doing: str):
@@ -85,27 +88,32 @@ class _Row:
     def keeps_cache(self, contender: str) -> bool:
         return contender.startswith("inductor") and self.settings.inductor_cache is not None
 
-    def reference(self, variant: str | None) -> Path:
+    def reference(self, variant: str | None, call: Callable | None = None) -> Path:
+        """Made once, in the process of `call` or else in a new one."""
         path = self.scratch / f"eager-{variant}.pt"
         if not path.exists():
-            with process() as call:
+            with nullcontext(call) if call else process() as call:
                 call(worker.prepare, self.name, variant, "eager", self.scratch / "eager")
-                # Counting is slow, and decoding is bound by memory.
-                decodes = self.workload.tokens or self.workload.group == "context"
-                count = call(worker.save_reference, path, not variant and not decodes)
+                # Counting is slow. Decoding is bound by memory, and the others show no rate.
+                counts = not self.workload.tokens and self.workload.group not in report.UNRATED
+                count = call(worker.save_reference, path, counts and not variant)
             self.flops = self.flops if variant else count
         return path
 
     def first_call(self, contender: str, call: Callable) -> dict:
-        variant = contender if contender in self.workload.variants else None
+        workload = self.workload
+        variant = contender if contender in workload.variants | workload.engines else None
         reference = self.reference(variant)
         caches = self.settings.inductor_cache if self.keeps_cache(contender) else self.scratch
-        backend = "dynaxla" if variant else contender
+        folder = "onnx" if contender in peers.NAMES else contender
+        backend = "dynaxla" if contender in workload.variants else contender
         if contender == "dynaxla-other":
             call(worker.use_checkout, self.settings.other_checkout)
-        call(worker.prepare, self.name, variant, backend, caches / contender)
+        call(worker.prepare, self.name, variant, backend, caches / folder)
         first = call(worker.first_call, reference)
-        tolerance = (variant and self.workload.variant_tolerance) or self.workload.tolerance
+        tolerance = (variant and workload.variant_tolerance) or workload.tolerance
+        if contender in workload.engines:
+            tolerance = workload.engines[contender].tolerance
         if not first["error"] <= tolerance:
             raise ValueError(f"the output differs from eager's by {first['error']:.2g} of its norm")
         return first
@@ -113,9 +121,11 @@ class _Row:
     def start(self, contender: str) -> None:
         with self.step(contender, "first call") as result:
             call = self.stack.enter_context(process())
-            result["kept_cache" if self.keeps_cache(contender) else "cold"] = self.first_call(
-                contender, call
-            )
+            if contender == "eager":
+                self.reference(None, call)
+            else:
+                caches = "kept_cache" if self.keeps_cache(contender) else "cold"
+                result[caches] = self.first_call(contender, call)
             if not self.workload.first_call_only:
                 call(worker.warm_up)
                 self.running[contender] = call
@@ -137,11 +147,12 @@ class _Row:
         for contender in self.contenders():
             self.start(contender)
         delegates = self.results.get("dynaxla", {}).get("cold", {}).get("delegated_ops")
-        if delegates and "dynaxla-pure" not in self.results:
+        if delegates and not self.settings.backends:
             self.start("dynaxla-pure")
         self.take_turns()
-        if self.workload.group != "shapes":
-            for contender, call in self.running.items():
+        for contender, call in self.running.items():
+            self.results[contender] |= call(worker.sampled_facts)
+            if report.shows_memory(self.name, self.workload.group):
                 self.results[contender] |= call(worker.peak_memory)
         # Ending the processes first also lets them finish writing their caches.
         self.stack.close()
@@ -160,4 +171,5 @@ def measure_row(name: str, settings: Settings) -> dict:
             run.measure()
         except Exception as error:
             row["failure"] = f"{type(error).__name__}: {error}"
-    return row | {"flops": run.flops, "tokens": workload.tokens, "contenders": run.results}
+    row |= {"flops": run.flops, "arithmetic": workload.arithmetic, "tokens": workload.tokens}
+    return row | {"contenders": run.results}

@@ -21,6 +21,7 @@ from transformers import (
 )
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def bert():
@@ -49,8 +50,7 @@ def distilgpt2():
 
 
 def smollm2(dtype=torch.float32):
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    return LlamaForCausalLM.from_pretrained(name, dtype=dtype)
+    return LlamaForCausalLM.from_pretrained(SMOLLM2, dtype=dtype)
 
 
 def llama():
@@ -110,6 +110,16 @@ def quantized(make_model, scheme):
 
     model = make_model().eval()
     quantization.quantize_(model, getattr(quantization, scheme)())
+    return model
+
+
+def int4_smollm2():
+    """In bfloat16, so that a group's scale and offset bring a weight to 5 bits, as in Q4_1."""
+    from torchao.prototype.quantization.int4 import PrototypeInt4WeightOnlyConfig
+    from torchao.quantization import quantize_
+
+    model = smollm2(torch.bfloat16).eval()
+    quantize_(model, PrototypeInt4WeightOnlyConfig(group_size=32))
     return model
 
 

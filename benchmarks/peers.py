@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+NAMES = ("onnxruntime", "openvino")
+
 
 class _Positional(torch.nn.Module):
     def __init__(self, model, names):
@@ -27,11 +29,12 @@ def _peer(load):
 
         def call(**inputs):
             if not loaded:
-                with tempfile.TemporaryDirectory() as folder:
-                    path, names = str(Path(folder, "model.onnx")), list(inputs)
+                # The peers of a row have one temporary folder, and the first exports for both.
+                path, names = Path(tempfile.gettempdir(), "model.onnx"), list(inputs)
+                if not path.exists():
                     wrapped, examples = _Positional(model, names).eval(), tuple(inputs.values())
-                    torch.onnx.export(wrapped, examples, path, input_names=names, dynamo=False)
-                    loaded.append(load(path))
+                    torch.onnx.export(wrapped, examples, str(path), input_names=names, dynamo=False)
+                loaded.append(load(str(path)))
             return [torch.from_numpy(loaded[0]({name: x.numpy() for name, x in inputs.items()}))]
 
         return call

@@ -7,7 +7,11 @@ from benchmarks.ops import slowdown
 
 _MAIN = ("eager", "inductor", "dynaxla")
 _PEERS = ("onnxruntime", "openvino")
+_OURS = ("dynaxla", "dynaxla-frozen", "dynaxla-tuned")
+_SHOWN_ELSEWHERE = ("dynaxla-pure", "dynaxla-other")
 _MEANS = ("transformers", "convnets")
+UNRATED = ("shapes", "scaling", "context")
+"""The groups that the table of warm calls leaves out."""
 
 
 def figure(row: dict, contender: str, *path: str):
@@ -28,6 +32,10 @@ def ratio(row: dict, above: str, below: str, *path: str) -> float | None:
 def failures(row: dict) -> list[str]:
     parts = {"": row, **{f", {name}": result for name, result in row["contenders"].items()}}
     return [f"{row['name']}{name}: {p['failure']}" for name, p in parts.items() if "failure" in p]
+
+
+def shows_memory(name: str, group: str) -> bool:
+    return group == "training" or name == "attention"
 
 
 def _show(value: float | None, form: str = "{:.2f}") -> str:
@@ -66,17 +74,28 @@ def _mean(values) -> float | None:
     return geometric_mean(values) if len(values) > 1 and all(values) else None
 
 
-def _speed(rows: list[dict], peak_gflops: float) -> str:
+def _rate(row: dict, contender: str, machine: dict) -> str:
+    """Results that were stored without a peak have the better matmul in its place."""
+    if not row["flops"] or not (median := figure(row, contender, "median")):
+        return ""
+    peaks = machine.get("peak_gflops") or {"f32": max(machine["matmul_gflops"].values())}
+    rate = row["flops"] / median / 1e9
+    return f"{rate:.0f} ({rate / peaks.get(row.get('arithmetic'), peaks['f32']):.0%})"
+
+
+def _rate_header(machine: dict) -> str:
+    return f"GFLOP/s (of {'the peak' if machine.get('peak_gflops') else 'best matmul'})"
+
+
+def _speed(rows: list[dict], machine: dict) -> str:
     names = [*_MAIN, "dynaxla-pure", "inductor-tuned"]
     rivals = ["eager", "inductor", "inductor-tuned"]
     lines = []
     for row in rows:
-        median = figure(row, "dynaxla", "median")
-        rate = row["flops"] / median / 1e9 if median and row["flops"] else None
         lines.append(
             [row["title"], *(_time(row, name) for name in names)]
             + [_show(ratio(row, rival, "dynaxla", "median")) for rival in rivals]
-            + [f"{rate:.0f} ({rate / peak_gflops:.0%})" if rate else ""]
+            + [_rate(row, "dynaxla", machine)]
             + [_show(figure(row, "dynaxla", "page_faults"), "{:.0f}")]
         )
     for group in _MEANS:
@@ -84,7 +103,7 @@ def _speed(rows: list[dict], peak_gflops: float) -> str:
         means = [_mean(ratio(row, r, "dynaxla", "median") for row in members) for r in rivals]
         title = f"Geometric mean of {len(members)} {group}"
         lines.append([title, *[""] * len(names), *map(_show, means), "", ""])
-    header = ["", *names, *(f"speed / {rival}" for rival in rivals), "GFLOP/s (of best matmul)"]
+    header = ["", *names, *(f"speed / {rival}" for rival in rivals), _rate_header(machine)]
     header.append("page faults")
     return _table("Warm calls: median ± half the interquartile range", header, lines)
 
@@ -117,7 +136,7 @@ def _memory(rows: list[dict]) -> str:
         + [_show(ratio(row, "dynaxla", rival, "peak_bytes")) for rival in _MAIN[:2]]
         + [_show(ratio(row, "dynaxla", "eager", "added_bytes"))]
         for row in rows
-        if row["group"] == "training" or row["name"] == "attention"
+        if shows_memory(row["name"], row["group"])
     ]
     header = ["", *_MAIN, "peak / eager", "peak / inductor", "added / eager"]
     return _table("Peak resident MiB of the process in a warm call (+ the call's)", header, lines)
@@ -127,7 +146,7 @@ def _comparisons(rows: list[dict]) -> str:
     lines = []
     for row in rows:
         for other in [name for name in row["contenders"] if name not in _MAIN]:
-            if other in ("dynaxla-pure", "inductor-tuned", "dynaxla-tuned", *_PEERS):
+            if other.startswith(("llama.cpp", "inductor", *_PEERS)) or other in _SHOWN_ELSEWHERE:
                 continue
             if times := ratio(row, "dynaxla", other, "median"):
                 mine, theirs = (figure(row, name, "each_call") for name in ("dynaxla", other))
@@ -141,30 +160,72 @@ def _comparisons(rows: list[dict]) -> str:
     return _table("dynaxla against itself", header, lines)
 
 
-def _against_peers(rows: list[dict]) -> str:
-    names, lines, speeds = ("dynaxla-tuned", *_PEERS), [], []
-    for row in (row for row in rows if "dynaxla-tuned" in row["contenders"]):
-        ratios = [ratio(row, peer, "dynaxla-tuned", "median") for peer in _PEERS]
-        speeds.append(min(filter(None, ratios), default=None))
-        lines.append([row["title"], *(_time(row, name) for name in names), _show(speeds[-1])])
-    lines.append(["Geometric mean", *[""] * len(names), _show(_mean(speeds))])
-    return _table("With freeze and max_autotune", ["", *names, "speed / the better peer"], lines)
+def _against_checkout(rows: list[dict]) -> str:
+    names, lines = ("dynaxla", "dynaxla-other"), []
+    for row in (row for row in rows if "dynaxla-other" in row["contenders"]):
+        lines.append(
+            [row["title"], *(_time(row, name) for name in names)]
+            + [_show(ratio(row, *reversed(names), "median"))]
+            + [_show(figure(row, name, "cold", "seconds"), "{:.1f} s") for name in names]
+            + [_show(ratio(row, *names, "cold", "seconds"))]
+        )
+    header = ["", "this", "the other", "speed / the other"]
+    header += ["first call", "the other's", "time / the other's"]
+    return _table("Against the other checkout: warm, and from empty caches", header, lines)
+
+
+def _against_peers(rows: list[dict], machine: dict) -> str:
+    def speed(row: dict, ours: str) -> float | None:
+        """A peer that failed might have been the better one."""
+        ratios = [ratio(row, peer, ours, "median") for peer in _PEERS if peer in row["contenders"]]
+        return min(ratios) if all(ratios) else None
+
+    rows = [row for row in rows if row["contenders"].keys() & _PEERS]
+    names = (*_OURS, *_PEERS)
+    lines = [
+        [row["title"], *(_time(row, name) for name in names)]
+        + [_show(speed(row, ours)) for ours in _OURS]
+        + [_rate(row, "dynaxla-tuned", machine)]
+        for row in rows
+    ]
+    for group in _MEANS:
+        members = [row for row in rows if row["group"] == group]
+        means = [_show(_mean(speed(row, ours) for row in members)) for ours in _OURS]
+        lines.append([f"Geometric mean of {len(members)} {group}", *[""] * len(names), *means, ""])
+    header = ["", *names, *(f"{ours} / the better" for ours in _OURS)]
+    header.append(f"tuned, {_rate_header(machine)}")
+    return _table("Against ONNX Runtime and OpenVINO, as a ratio of speeds", header, lines)
+
+
+def _against_llama_cpp(rows: list[dict]) -> str:
+    lines = [
+        [row["title"], ours, _time(row, ours), peer, _time(row, peer)]
+        + [_show(ratio(row, peer, ours, key)) for key in ("median", "step_seconds")]
+        for row in rows
+        for ours in row["contenders"]
+        for peer in row["contenders"]
+        if ours in _OURS and peer.startswith("llama.cpp")
+    ]
+    header = ["", "by", "ours", "against", "theirs", "speed / theirs", "in the steps alone"]
+    return _table("Against llama.cpp, the prompt's time included", header, lines)
 
 
 def _bandwidth(rows: list[dict], machine: dict) -> str:
-    lines = [
-        [row["title"], name, f"{rate:.1f} ({rate / machine['read_gigabytes']:.0%})"]
-        for row in rows
-        for name in row["contenders"]
-        if (
-            rate := (figure(row, name, "bytes_read") or 0)
-            / (figure(row, name, "median") or 1)
-            / 1e9
-        )
-    ]
-    return _table(
-        "Weights read, the prompt's time included", ["", "by", "GB/s (of a plain read)"], lines
-    )
+    lines = []
+    for row in rows:
+        for name in (name for name in row["contenders"] if figure(row, name, "bytes_read")):
+            size = figure(row, name, "bytes_read") / row["tokens"]
+            step = figure(row, name, "step_seconds")
+            rates = [
+                f"{size / s / 1e9:.1f} ({size / s / 1e9 / machine['read_gigabytes']:.0%})"
+                if s
+                else ""
+                for s in (step, figure(row, name, "median") / row["tokens"])
+            ]
+            cells = [f"{size / 1e6:.0f}", _duration(step) if step else "", *rates]
+            lines.append([row["title"], name, *cells])
+    header = ["", "by", "MB a step", "a step", "GB/s in the steps", "GB/s with the prompt"]
+    return _table("Weights read in decoding (share of the memory's bandwidth)", header, lines)
 
 
 def _context(rows: list[dict]) -> str:
@@ -212,7 +273,8 @@ def _counters(rows: list[dict]) -> str:
 
 def one_line(row: dict) -> str:
     def describe(name: str) -> str:
-        return _time(row, name) or f"first call {_show(figure(row, name, 'cold', 'seconds'))} s"
+        first = figure(row, name, "cold", "seconds")
+        return _time(row, name) or _show(first, "first call {:.1f} s") or "not timed"
 
     return f"{row['name']}: " + ", ".join(f"{n} {describe(n)}" for n in row["contenders"])
 
@@ -221,15 +283,16 @@ def render(results: dict) -> str:
     machine, rows = results["machine"], results["rows"]
     rates = machine["matmul_gflops"]
     versions = ", ".join(f"{name} {number}" for name, number in machine["versions"].items())
+    peaks = ", ".join(f"{name} {n:.0f}" for name, n in machine.get("peak_gflops", {}).items())
     parts = [
         f"{machine['cpu']}, {machine['instructions']}, {machine['threads']} threads; {versions}\n"
         f"float32 matmul: torch {rates['torch']:.0f} GFLOP/s, XLA {rates['xla']:.0f} GFLOP/s"
-        + _show(machine.get("read_gigabytes"), "; memory is read at {:.0f} GB/s"),
-        _speed(
-            [r for r in rows if r["group"] not in ("shapes", "scaling", "context")],
-            max(rates.values()),
-        ),
-        _against_peers(rows),
+        + _show(machine.get("read_gigabytes"), "; memory is read at {:.0f} GB/s")
+        + (f"\npeak of multiply-adds, in GFLOP/s: {peaks}" if peaks else ""),
+        _speed([row for row in rows if row["group"] not in UNRATED], machine),
+        _against_peers(rows, machine),
+        _against_llama_cpp(rows),
+        _against_checkout(rows),
         _comparisons(rows),
         _bandwidth(rows, machine),
         _context(rows),

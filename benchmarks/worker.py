@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import importlib.util
 import os
 import re
 import resource
@@ -28,6 +29,7 @@ BACKENDS = {
     "inductor": torch.compile,
     "inductor-tuned": partial(torch.compile, options={"freezing": True, "max_autotune": True}),
     "dynaxla": _dynaxla,
+    "dynaxla-frozen": partial(_dynaxla, options={"freeze": True}),
     "dynaxla-tuned": partial(_dynaxla, options={"freeze": True, "max_autotune": True}),
     # From the checkout that `--against` names.
     "dynaxla-other": _dynaxla,
@@ -43,10 +45,13 @@ _state = SimpleNamespace()
 
 
 def use_checkout(path: Path) -> None:
-    sys.path.insert(0, str(path))
+    sys.path.insert(0, str(path.resolve()))
+    if not Path(importlib.util.find_spec("dynaxla").origin).is_relative_to(path.resolve()):
+        raise ImportError(f"dynaxla would not be imported from {path}")
 
 
 def prepare(row: str, variant: str | None, backend: str, caches: Path) -> None:
+    """`variant` may also name an engine. Under the backend "eager", its reference is built."""
     caches.mkdir(parents=True, exist_ok=True, mode=0o700)
     os.environ["DYNAXLA_CACHE_DIR"] = str(caches / "dynaxla")
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(caches / "torch")
@@ -69,11 +74,10 @@ def prepare(row: str, variant: str | None, backend: str, caches: Path) -> None:
     if workload.primed:
         BACKENDS[backend](lambda x: (x @ x).softmax(0))(torch.ones(4, 4))
     torch.manual_seed(0)
-    _state.run, _state.calls = workload.variants.get(variant, workload.build)(timed_compile)
-
-
-def _all_calls() -> list:
-    return [_state.run(*arguments) for arguments in _state.calls]
+    build = workload.variants.get(variant, workload.build)
+    if engine := workload.engines.get(variant):
+        build = engine.reference if backend == "eager" else engine.build
+    _state.run, _state.calls = build(timed_compile)
 
 
 def _vectors(outputs: list) -> list[torch.Tensor]:
@@ -85,16 +89,16 @@ def _vectors(outputs: list) -> list[torch.Tensor]:
 
 def save_reference(path: Path, counts_flops: bool) -> int:
     """Store eager's outputs, and return the floating-point operations that they took."""
-    counter = flops.counter()
+    counter, run = flops.counter(), getattr(_state.run, "reference", _state.run)
     with counter if counts_flops else contextlib.nullcontext():
-        outputs = _all_calls()
+        outputs = [run(*arguments) for arguments in _state.calls]
     torch.save(_vectors(outputs), path)
     return counter.get_total_flops()
 
 
 def first_call(reference: Path) -> dict:
     start = time.perf_counter()
-    outputs = _all_calls()
+    outputs = [_state.run(*arguments) for arguments in _state.calls]
     seconds = time.perf_counter() - start + _state.set_up
     pairs = zip(_vectors(outputs), torch.load(reference, mmap=True), strict=True)
     errors = [(got.double() - want).norm() / want.double().norm() for got, want in pairs]
@@ -126,13 +130,14 @@ def _page_faults() -> int:
 
 def warm_up() -> None:
     """A second pass may compile again: an optimizer has state now, and a size is dynamic."""
-    _state.repeats, _state.faults = 1, []
+    _state.repeats, _state.faults, _state.steps = 1, [], []
     seconds = sum(sample())
     for _ in range(2):
         if seconds < 1:
             seconds = sum(sample())
             _state.repeats = max(1, int(_SAMPLE_SECONDS / seconds))
     _state.faults.clear()
+    _state.steps.clear()
 
 
 def sample() -> list[float]:
@@ -146,17 +151,24 @@ def sample() -> list[float]:
             run(*arguments)
         seconds.append((time.perf_counter() - start) / repeats)
         _state.faults.append((_page_faults() - faults) / repeats)
+        _state.steps.append(getattr(run, "step_seconds", 0))
     return seconds
+
+
+def sampled_facts() -> dict:
+    return {
+        "page_faults": statistics.median(_state.faults),
+        "step_seconds": statistics.median(_state.steps),
+        "bytes_read": getattr(_state.run, "bytes_read", 0),
+    }
 
 
 def peak_memory() -> dict:
     """The resident peak of the whole process in a warm call, and how much the call added."""
-    facts = {"page_faults": statistics.median(_state.faults)}
-    facts["bytes_read"] = getattr(_state.run, "bytes_read", 0)
     if not _forget_peak():
-        return facts
+        return {}
     before = _resident_bytes("VmRSS")
     for arguments in _state.calls:
         _state.run(*arguments)
     peak = _resident_bytes("VmHWM")
-    return facts | {"peak_bytes": peak, "added_bytes": peak - before}
+    return {"peak_bytes": peak, "added_bytes": peak - before}

@@ -15,10 +15,20 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from benchmarks import decoding, models
+from benchmarks import decoding, llamacpp, models
 
 Builder = Callable[[Callable], tuple[Callable, list[tuple]]]
 NEW_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A peer that does not run the row's module, but a copy of its weights."""
+
+    build: Builder
+    reference: Builder
+    """The module with that copy's rounding, which eager runs to check the engine."""
+    tolerance: float
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,9 @@ class Workload:
     tolerance: float = 1e-3
     """For the norm of the difference from eager, over the norm of eager's output."""
     variant_tolerance: float | None = None
+    engines: dict[str, Engine] = field(default_factory=dict)
+    arithmetic: str = "f32"
+    """The format of its products, which says what peak their rate is a share of."""
     tokens: int = 0
     """Generated per call."""
     warm_start: bool = False
@@ -119,6 +132,19 @@ def function(fn, *shapes) -> Builder:
     return lambda compile_: (compile_(fn), [tuple(torch.randn(shape) for shape in shapes)])
 
 
+def product(rows, inner, outputs, dtype) -> Builder:
+    """With the weight as a linear layer stores it."""
+
+    def build(compile_):
+        x, weight = (
+            (torch.randn(n, inner) * 20).clamp(-127, 127).to(dtype) for n in (rows, outputs)
+        )
+        multiply = torch._int_mm if dtype == torch.int8 else torch.mm
+        return compile_(lambda x, weight: multiply(x, weight.T)), [(x, weight)]
+
+    return build
+
+
 def causal_attention(query, key, value):
     return F.scaled_dot_product_attention(query, key, value, is_causal=True)
 
@@ -146,10 +172,23 @@ _BFLOAT16_LOGITS = 5e-2
 _AGAINST_EAGER = ("eager", "dynaxla")
 _CACHES = {"growing": "dynamic", "static": "static"}
 _DYNAMIC_INT8 = "Int8DynamicActivationInt8WeightConfig"
-_smollm2 = partial(decoding.generating, prompt=128, new_tokens=64, exact=False)
+_SMOLLM2_TOKENS = {"prompt": 128, "new_tokens": 64}
+_smollm2 = partial(decoding.generating, **_SMOLLM2_TOKENS, exact=False)
 _smollm2_bf16 = partial(models.smollm2, torch.bfloat16)
 _smollm2_int8 = partial(models.quantized, models.smollm2, "Int8WeightOnlyConfig")
 _model = partial(Workload, warm_start=True)
+
+
+def _llama_cpp(*kinds: str) -> dict[str, Engine]:
+    return {
+        f"llama.cpp {kind}": Engine(
+            llamacpp.generating(kind, **_SMOLLM2_TOKENS),
+            _smollm2(lambda kind=kind: llamacpp.rounded(models.smollm2(), kind), "dynamic"),
+            _BFLOAT16_LOGITS,
+        )
+        for kind in kinds
+    }
+
 
 WORKLOADS: dict[str, Workload] = {
     "bert": _model(
@@ -211,10 +250,7 @@ WORKLOADS: dict[str, Workload] = {
             "smollm2",
             f"SmolLM2-135M, 64 tokens, {kind} cache",
             _smollm2(models.smollm2, cache),
-            variants={
-                "bfloat16": _smollm2(_smollm2_bf16, cache),
-                "int8": _smollm2(_smollm2_int8, cache),
-            },
+            variants={"int8": _smollm2(_smollm2_int8, cache)},
             variant_tolerance=_BFLOAT16_LOGITS,
             tokens=64,
             on_request=True,
@@ -226,10 +262,31 @@ WORKLOADS: dict[str, Workload] = {
             "smollm2",
             f"SmolLM2-135M in bfloat16, 64 tokens, {kind} cache",
             _smollm2(_smollm2_bf16, cache),
+            variants={"float32": _smollm2(models.smollm2, cache)},
             tolerance=_BFLOAT16_LOGITS,
+            variant_tolerance=1e-3,
+            engines=_llama_cpp("BF16"),
             tokens=64,
             on_request=True,
         )
+        for kind, cache in _CACHES.items()
+    },
+    **{
+        f"smollm2-{weights}-{kind}": Workload(
+            "smollm2",
+            f"SmolLM2-135M with {weights} weights, 64 tokens, {kind} cache",
+            _smollm2(make_model, cache),
+            backends=("dynaxla",),
+            tolerance=tolerance,
+            engines=engines,
+            tokens=64,
+            on_request=True,
+        )
+        for weights, make_model, tolerance, engines in [
+            ("int8", _smollm2_int8, 1e-3, _llama_cpp("Q8_0")),
+            # Q4_1 has torchao's bits. Q4_0 has no offsets, and is what llama.cpp is tuned for.
+            ("int4", models.int4_smollm2, _BFLOAT16_LOGITS, _llama_cpp("Q4_1", "Q4_0")),
+        ]
         for kind, cache in _CACHES.items()
     },
     **{
@@ -251,12 +308,14 @@ WORKLOADS: dict[str, Workload] = {
         # An activation that rounds to the other integer is off by a 127th of the largest.
         tolerance=5e-2,
         variant_tolerance=1e-3,
+        arithmetic="i8",
     ),
     "autocast-train": Workload(
         "narrow",
         "MLP step under autocast, 256x512x2048",
         autocast_training,
         tolerance=3e-2,
+        arithmetic="bf16",
     ),
     "resnext50": Workload(
         "breadth", "ResNeXt-50, batch 4", inference(models.resnext50, images, (4,)), _AGAINST_EAGER
@@ -287,12 +346,29 @@ WORKLOADS: dict[str, Workload] = {
         "BERT in bfloat16, 4x128",
         inference(models.bert, masked_tokens, (4, 128), dtype=torch.bfloat16),
         tolerance=3e-2,
+        arithmetic="bf16",
     ),
     "attention": Workload(
         "kernels",
         "Causal attention, 8 heads, 4,096 tokens",
         function(causal_attention, *[(1, 8, 4096, 64)] * 3),
     ),
+    **{
+        f"product-{name}": Workload(
+            "products",
+            f"One product in {name}, 512x768x3072",
+            product(512, 768, 3072, getattr(torch, name)),
+            _AGAINST_EAGER,
+            tolerance=tolerance,
+            arithmetic=arithmetic,
+            on_request=True,
+        )
+        for name, arithmetic, tolerance in [
+            ("float32", "f32", 1e-3),
+            ("bfloat16", "bf16", 3e-2),
+            ("int8", "i8", 0),
+        ]
+    },
     "pointwise": Workload(
         "kernels", "Pointwise chain, 4096x1024", function(pointwise_chain, *[(4096, 1024)] * 2)
     ),
