@@ -38,7 +38,7 @@ def _buffer_spec(spec: Mapping[str, Any], sizes: Sizes, capacities: Sizes) -> Bu
 def _result(
     spec: Mapping[str, Any], sizes: Sizes, device: Device, buffer: xla.Buffer
 ) -> torch.Tensor:
-    """Only the buffer knows its extent: ``n - m`` is longest where `m` is short of its bucket."""
+    """Take the padded shape from the buffer: for ``n - m``, the buckets do not give it."""
     padded = _buffer_spec(spec, sizes, sizes)._replace(extent=tuple(buffer.shape))
     return transfer.from_xla(padded, device)(buffer)
 

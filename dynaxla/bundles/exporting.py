@@ -246,7 +246,7 @@ class _Exporter:
             for s, n in self.names.items()
         }
         for info in self.segment.symbols.values():
-            # Refuses a symbol that no input gives.
+            # Called for its check: it raises for a symbol that no input determines.
             self.translator.number(info.var)
         inputs = [self._input(var) for var in self.inputs]
         outputs, writes = self._outputs_and_writes()

@@ -80,7 +80,7 @@ def _fill(folder: Path, contents: Contents) -> None:
     (folder / SIGNATURE).write_text(json.dumps(document, indent=1, allow_nan=False) + "\n")
     # safetensors makes its file readable by the owner alone.
     shutil.copymode(folder / SIGNATURE, folder / WEIGHTS)
-    # What could not be loaded must not replace what can.
+    # Check the limits of `load` now, so that an unloadable bundle never replaces a good one.
     for name in (SIGNATURE, *programs):
         if problem := _too_large(folder / name):
             raise BundleError(f"the bundle cannot be saved: {problem}")

@@ -50,7 +50,7 @@ class Outcome:
 
 
 def _digest(file: IO[bytes]) -> bytes:
-    """Of all but the digest's own place."""
+    """The SHA-256 of the file, without the last bytes, where that digest is stored."""
     left, digest = file.seek(0, os.SEEK_END) - _DIGITS, hashlib.sha256()
     file.seek(0)
     while left > 0 and (chunk := file.read(min(left, _CHUNK))):

@@ -51,7 +51,7 @@ SOURCE = _read_source()
 
 @functools.cache
 def _xla_flags() -> str:
-    """XLA too reads the variable once."""
+    """Read once, as XLA reads it, so that the key holds the flags that are in force."""
     return os.environ.get("XLA_FLAGS", "").strip()
 
 

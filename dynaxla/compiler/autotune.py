@@ -92,7 +92,7 @@ class Autotuner:
                 stored = builder.main.add_argument([x.extent[axis] for axis in _order(x)], x.dtype)
                 arguments.append(hlo.untranspose(stored, _order(x)))
             result = form(*arguments)
-            # Its reader could take it in any order.
+            # Leave out the last transpose: in a graph, the next op could read any layout.
             builder.main.results = [hlo.transpose(result, _order(result))]
             for hlo_pass in self.target.hlo_passes:
                 hlo_pass(builder.main)

@@ -12,15 +12,16 @@ from dynaxla.ir import sizes
 from dynaxla.ir.plan import Segment, Sizing
 from dynaxla.options import Options
 
-# Waste that is not worth a compilation: about a thousandth of what that would take.
+# Padding that wastes less than this counts as free: a compilation takes 1,000 times as long.
 _FREE_SECONDS = 50e-6
 _FREE_SECONDS_PER_NODE = 4e-6
-# Data-dependent sizes jitter, and several of them would never repeat a combination.
+# Sizes that depend on data vary from call to call. Where a segment has several, no combination
+# would repeat, so they get headroom, and a looser limit on wasted work.
 _UNBACKED_HEADROOM = 1.25
 _UNBACKED_SLOWDOWN = 3.0
 # An executable is reused if it is at most this much slower than a new one would be.
 _SLOWDOWN = 1.1
-# Standing in for a bucket that is being compiled, a larger one must not be much slower than ATen.
+# While a bucket compiles, a larger one may serve the call only if it is about as fast as ATen.
 _STAND_IN_SLOWDOWN = 2.0
 _STAND_IN_SECONDS = 5e-3
 
@@ -64,7 +65,7 @@ def _divisors(cost: sizes.Dim | float) -> set[str]:
 
 
 class Ladder:
-    """The sizings of one segment."""
+    """Chooses the buckets of one segment, from its estimated cost and the sizes seen so far."""
 
     def __init__(
         self, segment: Segment, options: Options, axes: Mapping[str, str] | None = None
@@ -162,7 +163,7 @@ class Ladder:
             stated = self._stated(name, value)
             rung = stated or self._rung(wanted[name], seconds_with)
             if name not in self.changing and not (stated and self._named_buckets(name)):
-                # Padding a size at first sight saves a compilation if it changes, as it should.
+                # Pad a size that has not changed yet only if it is expected to, and that is cheap.
                 expected = stated or (self.segment.symbols[name].has_changed and len(paddable) == 1)
                 if not expected or seconds_with(rung) - seconds_with(value) > 20 * self.free:
                     continue
@@ -194,7 +195,7 @@ class Ladder:
                 return high
         low, high = _part_of_doubling(size, 2)
         is_dear = seconds_with(high) - seconds_with(low) > 40 * self.free
-        # Finer steps at all sizes would double the compilations; the long ones hold the waste.
+        # Finer steps everywhere would double the compilations, and large sizes waste the most.
         return _part_of_doubling(size, 4)[1] if is_dear and size > 256 else high
 
 

@@ -86,7 +86,7 @@ class Disk:
 
     @functools.cached_property
     def _earlier(self) -> dict[str, list[Header]]:
-        """What other processes had left when a miss was first explained."""
+        """The stored headers by segment name, read once, to explain a miss by its nearest entry."""
         by_name: dict[str, list[Header]] = {}
         with contextlib.suppress(OSError):
             for file in self.store.files()[:_HEADERS_SEARCHED]:

@@ -70,7 +70,7 @@ class Executable:
                 raise
             message = f"XLA ran out of memory in {self.name}: {error}"
         if self.device.make_room():
-            # Without reserving, or the pool would take the memory back.
+            # Try again without reserving buffers, or the pool would take the freed memory back.
             self.history.large_buffers = []
             return self.run(buffers, outputs)
         raise torch.OutOfMemoryError(message)

@@ -20,7 +20,8 @@ from dynaxla.settings import Settings
 
 Values = Mapping[str, int]
 
-# A warm-up may have tried only a sample of the sizes. Those in between must find a bucket too.
+# A warm-up may try only a sample of the sizes. Later calls tolerate this much more padding, so that
+# the sizes in between compile nothing.
 _LEEWAY_AFTER_WARM_UP = 1.5
 
 
@@ -58,11 +59,11 @@ class SegmentCompiler:
         graph: GraphRecord | None = None,
     ) -> None:
         """Without a `graph` that it belongs to, every call waits for its executable."""
-        # To verify ATen against itself would prove nothing.
+        # With `verify`, calls wait too: one that ATen served would be compared with itself.
         self._waits = graph is None or options.compile == "blocking" or options.verify
         self._failed: set[Variant] = set()
         self._missed: set[Variant] = set()
-        """Those in the queue that a call has had to do without."""
+        """Queued variants that a call has needed. Only their failures are raised."""
         self._failure: background.Failure | None = None
         self.record = SegmentRecord(segment)
         self.options = options
@@ -79,12 +80,13 @@ class SegmentCompiler:
 
     def offer(self, request: Request) -> Offer:
         """What is to serve a call now. Whether this waits for XLA depends on the options."""
-        # Whatever the sizes, or calls whose sizes never repeat would stay in ATen unnoticed.
+        # Raise a background failure at any size. Otherwise a program whose sizes never repeat would
+        # stay in ATen unnoticed.
         if failure := self._failure:
             self._failure = None
             raise failure.take()
         variant = self._choose(request)
-        # What failed once is tried again by each call that needs it, which so gets the error.
+        # A variant that has failed is compiled again in the call that needs it, to raise there.
         if self._waits or request.slowdown or variant in self._failed:
             return Offer(self._obtain(variant, request), True)
         loaded = self._executables.loaded()
@@ -119,7 +121,7 @@ class SegmentCompiler:
         return {name: values[name] for name in self.segment.sizing}
 
     def variant_for(self, request: Request) -> Variant:
-        """What would be compiled for it."""
+        """The variant that would serve `request`. It is lowered, but not compiled."""
         while True:
             variant = self._choose(request)
             try:
@@ -131,13 +133,13 @@ class SegmentCompiler:
                 return variant
 
     def _choose(self, request: Request) -> Variant:
-        """What is queued counts as there, so that the choice does not depend on timing."""
+        """Queued variants count as compiled, so that the choice does not depend on timing."""
         values, threads, settings, slowdown = request
         with self._ladder_lock:
             if slowdown:
                 self._ladder.slowdown = _LEEWAY_AFTER_WARM_UP * slowdown
             known = _sizings([*self._executables.keys(), *self.record.queued], threads, settings)
-            # A rule may since have asked for an exact size.
+            # Leave out the buckets of any symbol that a rule has since needed exact.
             known = [s for s in known if self.segment.exact.keys() <= dict(s.exact).keys()]
             sizing = self._ladder.choose(self._sizes(values), known, slowdown)
         return Variant(self._builder.target.fit(self.segment, sizing, settings), threads, settings)

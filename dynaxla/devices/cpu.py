@@ -25,7 +25,7 @@ class CPUDevice(Device):
 
     def get(self, buffer: xla.Buffer) -> torch.Tensor:
         tensor = from_dlpack(xla.buffer_to_dlpack(buffer))
-        # A small result is not worth the microseconds, and waits for jaxlib's next collection.
+        # Freeing at once costs microseconds, so a small result waits for jaxlib's next collection.
         return tensor if tensor.nbytes < pool.SMALLEST_BUFFER else xla.freed_when_dropped(tensor)
 
     def execute(

@@ -50,7 +50,7 @@ def _forked_from_threads(pid: int) -> bool:
     """A parent with a single thread, such as a fork server, can have left none behind."""
     own = _status_of("self")
     if own is None or not own.is_forked:
-        # A sandbox may not show the flag.
+        # A sandbox may hide the flag in /proc, so compare process ids instead.
         return pid != _IMPORTED_IN
     while own.is_forked:
         parent = _status_of(own.parent)
@@ -61,7 +61,7 @@ def _forked_from_threads(pid: int) -> bool:
 
 
 def may_have_lost_threads() -> bool:
-    """Whether this thread came through a fork, even one before this import, without its helpers."""
+    """Whether this thread was forked away from other threads, even before dynaxla's import."""
     pid = os.getpid()
     return _forked_from_threads(pid) and threading.get_native_id() == pid
 

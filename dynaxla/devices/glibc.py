@@ -12,15 +12,15 @@ from pathlib import Path
 if sys.platform == "linux":
     import resource
 
-# glibc maps any block of 32 MiB that it has no room for.
+# The heap grows in pieces below 32 MiB: glibc would mmap a larger block that it has no room for.
 _LARGEST_PIECE = 30 << 20
-# A block under about 1 KiB would wait in the thread's cache once freed, and go on pinning.
+# Large enough to bypass malloc's thread cache, where a freed pin would still count as in use.
 _PIN_BYTES = 4096
 # For alignment, and for small blocks that may be cut from a free one before XLA gets to it.
 _MARGIN = 16 << 10
 _SCRAP_SIZES, _CACHED_SCRAPS = range(24, 121, 16), 7
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
-# This limits the addresses of all processes together.
+# The value of vm.overcommit_memory under which even untouched addresses count against a limit.
 _NEVER_OVERCOMMIT = "2"
 
 
@@ -30,7 +30,7 @@ class _MallInfo(ctypes.Structure):
 
 
 def addresses_are_limited() -> bool:
-    """Then the addresses that a pool keeps are missed by whatever is mapped, such as a tensor."""
+    """Whether `ulimit -v` or `-d` is set. A pool would then take addresses that tensors need."""
     as_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     data_limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
     return not as_limit == data_limit == resource.RLIM_INFINITY
@@ -69,7 +69,7 @@ class Heap:
         return self._beyond(end, sizes)
 
     def _beyond(self, end: int, sizes: Sequence[int]) -> int:
-        """Ask malloc where it would put them. That touches none of their pages."""
+        """The bytes that malloc would put outside the heap. Probing touches none of their pages."""
         blocks = [(self._libc.malloc(size + _MARGIN) or 0, size) for size in sizes]
         for block, _ in blocks:
             self._libc.free(block)
@@ -134,7 +134,7 @@ def main_heap() -> Heap | None:
         return None
     # Keeps the GIL: these calls are short, and no other thread should allocate in between.
     libc, process = ctypes.PyDLL("libc.so.6"), ctypes.CDLL(None)
-    # Not `malloc` itself, for which an executable that is not relocatable shows a stub of its own.
+    # Detect another allocator by posix_memalign: a non-PIE Python has its own stub for `malloc`.
     own, used = (ctypes.cast(c.posix_memalign, ctypes.c_void_p).value for c in (libc, process))
     mapping = re.search(r"^(\w+)-.* \[heap\]$", _read(Path("/proc/self/maps")), re.MULTILINE)
     is_strict = _read(Path("/proc/sys/vm/overcommit_memory")).strip() == _NEVER_OVERCOMMIT

@@ -13,7 +13,7 @@ from dynaxla.devices import forks
 
 # How long GNU's runtime spins by default.
 _SPIN_SECONDS = 8e-3
-# It ends paused threads. Ending one and starting another takes about this long.
+# A pause ends the threads. Ending one and starting it again takes about this long.
 _RESTART_SECONDS = 2e-4
 _SOFT_PAUSE = 1
 
@@ -21,7 +21,7 @@ _pause = getattr(process, "omp_pause_resource_all", None)
 
 
 def pause_for(seconds: float) -> None:
-    """If that pays for work of this length. It costs nothing while they are paused."""
+    """Pause OpenMP's threads, if that pays for a run this long. Pausing them again is free."""
     if seconds > _RESTART_SECONDS and _pause:
         lost, threads = min(seconds, _SPIN_SECONDS) / 2, torch.get_num_threads()
         pays = threads > 1 and lost > _RESTART_SECONDS * threads
@@ -31,5 +31,5 @@ def pause_for(seconds: float) -> None:
 
 
 def _would_restart_apart(threads: int) -> bool:
-    """Unless OpenMP binds them, new threads inherit a binding that the caller has had since."""
+    """Whether restarted threads get a CPU each: unbound, they inherit the caller's affinity."""
     return len(os.sched_getaffinity(0)) >= threads or bool(process and process.omp_get_proc_bind())

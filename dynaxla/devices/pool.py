@@ -64,18 +64,18 @@ class _Pool:
                 threading.Thread(target=self._watch, name="dynaxla pool", daemon=True).start()
 
     def _grow(self, wanted: int, missing: int) -> bool:
-        """Within the limit. Beyond it, glibc maps the buffers as usual."""
+        """Grow the pool, unless that would pass its limit: glibc then maps buffers as usual."""
         limit = min(_CALLS_HELD * self.largest_call, pool_size_limit())
         in_use = self.heap.in_use()
         if self.has_new_work or not self.heap.pin:
-            # Models and compiled code have come since, and may have taken the pool's place.
+            # Models and code loaded since the last growth may have used up the pool's memory.
             self.size = max(self.size - max(in_use - self.in_use_before, 0), self.trimmed)
             self.in_use_before, self.has_new_work = in_use, False
         is_held_by_results = in_use - self.in_use_before + missing > limit
         if is_held_by_results or self.size + missing > _ADDRESS_SPACE * limit:
             return False
         if self.size - self.trimmed + missing > limit:
-            # What is free is in pieces too small to serve.
+            # The pool is full, but too fragmented to serve: return its pages, and grow anew.
             self.heap.trim()
             self.trimmed = self.size
         added = self.heap.grow(wanted * 9 // 8 + _SPARE_BYTES)

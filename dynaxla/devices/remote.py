@@ -25,7 +25,7 @@ def _numpy_dtype(dtype: torch.dtype) -> np.dtype:
 
 
 def _memory_of(tensor: torch.Tensor) -> np.ndarray:
-    """Of a dense tensor. Its `numpy` would count as a write, and forbid resizing for good."""
+    """A dense tensor as an array. `numpy()` would count as a write, and forbid later resizing."""
     memory = (ctypes.c_char * tensor.nbytes).from_address(address_of(tensor))
     return np.frombuffer(memoryview(memory), _numpy_dtype(tensor.dtype)).reshape(tensor.shape)
 

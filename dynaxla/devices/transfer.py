@@ -95,7 +95,7 @@ def _with_memory(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _flat_to_xla(spec: BufferSpec, device: Device) -> ToXla:
-    """A result of the last call has the room for its padding behind it."""
+    """Pad at the end. That copies nothing for an earlier result, whose storage has the room."""
     dtype, (rows, width), strides = spec.dtype, spec.extent, dense_strides(spec.shape)
     size = rows * width * dtype.itemsize
 

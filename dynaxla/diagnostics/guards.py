@@ -73,7 +73,7 @@ def specialized_floats(guards: Iterable[Guard]) -> list[str]:
 
 
 def telling(graph: Graph, siblings: Sequence[Graph], limit: int) -> list[Guard]:
-    """Guards on shapes, dtypes and values, at most `limit` but for those that set `graph` apart."""
+    """The guards to show: all that set `graph` apart, and up to `limit` that its siblings share."""
     shared = set(graph.guards).intersection(*(sibling.guards for sibling in siblings))
     usual = [guard for guard in graph.guards if guard.kind in _KINDS[:3] and guard in shared]
     kept = set(usual[:limit])

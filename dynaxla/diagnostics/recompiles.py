@@ -16,7 +16,7 @@ from dynaxla.options import Options, forget_said, warn_once
 log = logging.getLogger("dynaxla")
 recompiles_log = observers.recompiles_logger()
 
-# Buckets come to an end by themselves, so they are given longer than exact sizes.
+# Buckets stop recompiling by themselves, so they get a higher limit than exact sizes.
 _EXACT_SIZES_BEFORE_WARNING = 10
 _EXECUTABLES_BEFORE_WARNING = 32
 _AXES_SHOWN = 6
@@ -25,7 +25,7 @@ _warned: set[tuple[str, int, str]] = set()
 
 
 def held(sizing: Sizing) -> dict[str, str]:
-    """Each symbol as an executable has it."""
+    """The exact size or the bucket of each symbol, in words."""
     exact = {name: f"size {size}" for name, size in sizing.exact}
     return exact | {name: f"bucket {capacity}" for name, capacity in sizing.capacities}
 

@@ -40,7 +40,7 @@ class Recorder:
                 if len(self.guards) > _MAX_GRAPHS:
                     del self.guards[next(iter(self.guards))]
             elif not self.guards[graph]:
-                # It is running, so its guards exist; a reset of Dynamo would take them away.
+                # Read the guards now, while the graph runs: a reset of Dynamo would delete them.
                 self.guards[graph] = describe.guards_of(graph)
         if time.monotonic() >= self.next_save:
             self.save(complete=False)

@@ -53,7 +53,7 @@ def of_sizes(facts: Iterable[tuple[str, str]]) -> str:
 
 
 def of_stand_ins(segments: Iterable[Segment]) -> str:
-    """Empty if no call came before its executable."""
+    """How calls were served during background compilation; empty if none had to be."""
     segments = list(segments)
     in_aten = sum(segment.served_in_aten for segment in segments)
     larger = sum(segment.served_by_larger_bucket for segment in segments)

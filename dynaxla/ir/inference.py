@@ -55,7 +55,7 @@ class TypeInference:
 
 
 def _call(function: str, *args: Any) -> Any:
-    """Python's own max and min would settle on the argument that wins at the samples."""
+    """Apply a size function symbolically: Python's max would pick the winner at the samples."""
     symbolic_forms: dict[str, Any] = {
         "max": torch.sym_max,
         "min": torch.sym_min,

@@ -155,7 +155,7 @@ class Rewriter:
             match = pattern.match(node, self.analysis)
             if match and (replacement := build(self, match)) is not None:
                 self.replace(node, replacement)
-                # Left for later, these would count as users in the next match.
+                # Erase dead producers now, or they would count as users in the next match.
                 for producer in match.nodes[1:]:
                     unused = not any(map(self.analysis.is_used, producer.results))
                     if unused and not producer.traits.random and producer not in self._erased:

@@ -56,7 +56,7 @@ class _Verifier:
     def needs(self, node: Node) -> list[Var]:
         if node.place is not None:
             return self.plan.needs(node)
-        # Unless it goes to XLA, a node may be the very source of its result's sizes.
+        # Before placement, leave out the symbols of a node's results: it may be what defines them.
         symbols = (self.plan.symbols[name].var for name in node.argument_symbols())
         return [*node.reads(), *node.after, *symbols]
 

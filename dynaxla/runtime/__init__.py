@@ -1,1 +1,1 @@
-"""Running a Plan: clients, tensor transfer, executables and the steps between them."""
+"""Running a Plan: its segments, the ATen steps between them, and the weights that they read."""

@@ -48,7 +48,7 @@ def input_feed(operand: Operand, device: Device) -> Feed:
     """For one input of fixed size, which gets a view when it comes twice from one address."""
     position, index, to_xla = operand.position, operand.var.index, operand.to_xla
     last_address = 0
-    # One tuple, so that another thread never sees a view with another's address.
+    # Replaced as one tuple, so that no thread pairs a view with the wrong address.
     kept: tuple[int, Callable[..., bool], xla.Buffer] = (-1, bool, None)
 
     def feed(slots: Slots, buffers: list[xla.Buffer]) -> object:
@@ -81,7 +81,7 @@ class _Views(NamedTuple):
 
 
 class Weights:
-    """The weights of fixed size, whose addresses come back together."""
+    """Feeds all weights of fixed size, whose views are found by one look-up of their addresses."""
 
     def __init__(self, operands: Sequence[Operand], device: Device, is_training: bool) -> None:
         self._operands, self._device, self._is_training = operands, device, is_training
@@ -109,7 +109,7 @@ class Weights:
         return held
 
     def _learn(self, addresses: tuple[int, ...], tensors: list[torch.Tensor]) -> _Views | None:
-        """Views cost more than transfers, so they wait until the addresses come again."""
+        """Making views costs more than a transfer, so wait until the same addresses come twice."""
         if self._known.get(addresses, False) is not None:
             if len(self._known) >= _MOST_WEIGHT_SETS:
                 self._known.clear()

@@ -70,16 +70,16 @@ class SegmentRunner:
         strides = sizes.symbols_of(*(dim for t in types for dim in (*(t.strides or ()), t.offset)))
         slots = [segment.symbols[name].var.index for name in sorted({*segment.sizing, *strides})]
         calls: dict[tuple[Any, ...], _Call] = {}
-        # One tuple, so that no thread reads these calls with an older key.
+        # Replaced as one tuple, so that no thread looks up the new calls with an old key.
         self._calls = segment, slots, calls
 
     def _key(self, key_slots: list[int], slots: Slots) -> tuple[Any, ...]:
         return torch.get_num_threads(), self.target.unguarded(), *map(slots.__getitem__, key_slots)
 
     def run(self, slots: Slots, slowdown: float = 0.0) -> None:
-        """With a `slowdown`, the compiler sees the call even if its sizes were here before."""
+        """A warm-up gives a `slowdown` (see `Request`), which bypasses the remembered calls."""
         if self._ranges and not self._ranges.hold(slots):
-            # Eager knows what to raise.
+            # An int is out of XLA's range. ATen gives eager's result, or its error.
             return self.run_in_aten(slots)
         if self.shardings:
             self.settings = self.shardings.follow(self.settings, slots)
@@ -160,7 +160,7 @@ class SegmentRunner:
         specs: dict[tuple[Any, ...], BufferSpec] = {}
 
         def spec_of(var: Var) -> BufferSpec:
-            """A cache has many tensors of one type, and a new length for each token."""
+            """Memoized: a KV cache has many tensors of one type, and a new length at each token."""
             key = repr(var.type), var in segment.flat
             if key not in specs:
                 specs[key] = BufferSpec.of(var.tensor, values, padded, key[1])
@@ -199,7 +199,7 @@ class SegmentRunner:
         )
 
     def _feeds(self, device: Device, operands: Sequence[Operand]) -> list[Feed]:
-        """Those for operands of fixed size serve every executable of the segment."""
+        """The feeds of `operands`. Those of fixed size are made once, for all executables."""
         if device.is_remote:
             facts = self._resident, device, operands, self._weights, self._is_training
             return [functools.partial(resident.feed, *facts)]
@@ -218,7 +218,7 @@ class SegmentRunner:
 
     @functools.cached_property
     def _replay_with_xlas_draws(self) -> aten.Step:
-        """While XLA compiles, so that random numbers do not depend on when that ends.
+        """Serves calls while XLA compiles. It draws XLA's numbers, so timing cannot change them.
 
         A draw that ATen cannot repeat bit for bit runs on XLA. That one op is quick to compile.
         """
@@ -232,7 +232,7 @@ class SegmentRunner:
         return replay.in_aten(self.segment, step_for)
 
     def run_in_aten(self, slots: Slots) -> None:
-        """In XLA's place, and counted as such."""
+        """Run the segment's ops in ATen, and count each as a fallback."""
         self.replay(slots)
         for node in self.segment.nodes:
             if node.place is Place.XLA:

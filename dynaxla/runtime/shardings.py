@@ -24,7 +24,10 @@ from dynaxla.targets.pjrt import sharding
 
 
 class _Trail:
-    """An axis is known by the memory that it spans, which transposing and flattening keep."""
+    """Remembers how each storage was split over the mesh.
+
+    An axis is known by its length times its stride, which transposing and flattening keep.
+    """
 
     def __init__(self) -> None:
         self._spans: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, tuple[str, ...]]]
@@ -48,7 +51,7 @@ def _spans(tensor: torch.Tensor) -> list[int]:
 
 @functools.cache
 def _trail_for(*options: Hashable) -> _Trail:
-    """Only graphs with the same mesh and the same globs follow one another."""
+    """One trail for each mesh and set of globs: other graphs' splits mean nothing here."""
     return _Trail()
 
 

@@ -74,7 +74,7 @@ def silu_backward(grad: Value, x: Value) -> Value:
 
 
 def _gelu_tanh(x: Value) -> Value:
-    """XLA's fast `tanh` and `erf` do here: adding 1 to them loses more, in eager too."""
+    """XLA's less exact `tanh` and `erf` suffice for GELU, which adds 1 and so loses more."""
     return hlo.tanh(_SQRT_2_OVER_PI * (x + _GELU_CUBIC * (x * x * x)))
 
 
@@ -144,7 +144,7 @@ def softplus_backward(grad: Value, x: Value, beta: Value, limit: Value) -> Value
 
 
 def _mish_gate(x: Value) -> Value:
-    """``tanh(softplus(x))``, with one `exp`. It is 1 long before 30."""
+    """``tanh(softplus(x))`` with one `exp`, capped at 30, where the result has long been 1."""
     power = hlo.exp(hlo.minimum(x, 30))
     excess = power * (power + 2)
     return excess / (excess + 2)

@@ -20,7 +20,7 @@ from dynaxla.lowering.table import Op, rule
 QUERIES = 3
 
 Step = Callable[[Callable[[Value], Value], Value, Value, Value], Sequence[Value]]
-"""Takes what cuts a block's rows out of a value, the block's scores, its keys and its values."""
+"""Its arguments: a function that cuts out the block's rows; the block's scores, keys and values."""
 
 
 def _grouped(x: Value, heads: sizes.Dim) -> Value:
@@ -35,7 +35,7 @@ def _ungrouped(x: Value, shape: Sequence[sizes.Dim]) -> Value:
 
 
 def _grouped_mask(mask: Value, query: Value, key: Value) -> Value:
-    """Its axes of length one stay so, for a loop would store it at its broadcast size."""
+    """Group a mask's heads. It is not broadcast, or a loop would store it at the full size."""
     own = [1] * (query.ndim - mask.ndim) + list(mask.shape)
     shape = [1 if sizes.same(n, 1) else full for n, full in zip(own[:3], query.shape, strict=False)]
     mask = hlo.broadcast_to(mask, [*shape, key.shape[2]])

@@ -132,7 +132,7 @@ def all_distances(op: Op, a: Value, b: Value, p: float, compute_mode: int | None
     _require_wide_floats(a, b)
     difference = hlo.unsqueeze(a, -2) - hlo.unsqueeze(b, -3)
     if p == math.inf:
-        # Unlike `pdist` and the norms, ATen's `cdist` passes over NaN here.
+        # ATen's `cdist` ignores NaN for p = inf, unlike `pdist` and the norms.
         difference = hlo.where(hlo.is_nan(difference), 0, difference)
     return _distance(difference, p)
 

@@ -20,7 +20,7 @@ from dynaxla.lowering.table import Op, rule
 _TALLEST_TILE = 256
 
 Step = Callable[[Value, Value, Value, Value], Value]
-"""From the result so far, a group, a tile's rows and which of them are the group's."""
+"""Its arguments: the result so far, a group, a tile's rows, and which of those are in the group."""
 
 
 def _over_tiles(offsets: Value, length: Dim, initial: Value, step: Step) -> Value:

@@ -189,10 +189,10 @@ def multinomial(op: Op, weights: Value, count: Dim, replacement: bool) -> Value:
     hlo.check(hlo.reduce_max(weights, [axis]) > 0, "invalid multinomial distribution")
     if not replacement and not sizes.same(count, 1):
         hlo.check(hlo.as_value(count, hlo.i64) <= weights.shape[axis], "too many samples")
-        # The earliest arrivals of a race in which each category has its weight as its rate.
+        # Without replacement, the smallest values of exponential / weight are a weighted sample.
         times = _standard_exponential(op, weights.shape) / weights
         return hlo.narrow(argsort(times, axis), axis, 0, count)
-    # Sums by a tree need not rise steadily, and a category of weight zero must never be drawn.
+    # Make the totals monotonic: a tree's rounding must not let a weight of zero be drawn.
     totals = hlo.where(weights > 0, hlo.cumulative(weights, axis, "add"), 0)
     totals = hlo.cumulative(totals, axis, "maximum")
     draws = 1 - random_bits.uniform(op, op.shape, hlo.f64)

@@ -214,7 +214,7 @@ def pad_from_edges_backward(
 def _fold_margins(
     replicates: bool, grad: Value, axis: int, before: Dim, length: Dim, after: Dim
 ) -> Value:
-    """Add each margin to the elements that it copies, which touches far fewer than a scatter."""
+    """Add each margin's gradient to the elements that it copied: far less work than a scatter."""
     if order := shapes.physical_order([grad]):
         grad, axis = hlo.transpose(grad, order), order.index(axis)
         return shapes.untranspose(

@@ -65,7 +65,7 @@ def cholesky(op: Op, a: Value, *, upper: bool, check_errors: bool) -> Pair:
     a = shaped_as(adjoint(a) if upper else a, batch, n, n)
     buffer, info = factorizations.cholesky(filled(a, identity=True))
     factor = matrices.lower_triangle(with_sizes(buffer, batch, n, n))
-    # An infinite factor spoils the padding, which is no failure.
+    # An infinite entry can make the factorization fail within the padding. Ignore that.
     info = hlo.where(info.labelled(batch) > n, 0, info.labelled(batch))
     if check_errors:
         _check_info(info, "linalg.cholesky_ex")

@@ -46,7 +46,7 @@ def _lexicographic_order(rows: Value) -> Value:
 
 
 def _sorted_integers(x: Value) -> Value:
-    """Without their positions, which makes XLA's sort several times faster."""
+    """Sort the values alone: without their positions, XLA's sort is several times faster."""
     keys = hlo.mask(x, [0], x.dtype.highest).buffer
     return hlo.sort([keys], 0, lambda a, b: a < b)[0].labelled(x.shape)
 

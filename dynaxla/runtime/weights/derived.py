@@ -33,7 +33,7 @@ class _Entry:
         return kept
 
 
-# By the first weight's storage, for a weak reference to a tensor would block `swap_tensors`.
+# Keyed by the first weight's storage: a weak reference to a tensor would block `swap_tensors`.
 _entries: weakref.WeakKeyDictionary[
     torch.UntypedStorage, weakref.WeakValueDictionary[Hashable, _Entry]
 ] = weakref.WeakKeyDictionary()
@@ -63,7 +63,7 @@ class DerivedValues:
     """A graph's share of the cache. A value lasts while a graph uses it and its weights live."""
 
     def __init__(self, exact: bool) -> None:
-        """With `exact`, deriving costs more than hashing: see `Watch`."""
+        """Set `exact` if deriving costs more than hashing the weights: see `Watch`."""
         self._exact = exact
         self._held: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, _Entry]]
         self._held = weakref.WeakKeyDictionary()
@@ -92,9 +92,9 @@ class DerivedValues:
             with entry.deriving:
                 # Another thread may have derived it while this one waited.
                 if not (kept := entry.current(weights, sharing)):
-                    # The old value need not be held beside the new.
+                    # Free the old value first, so that the two are never in memory together.
                     entry.kept = None
-                    # Watching first lets no write from another thread slip in between.
+                    # Watch before deriving, so that a write by another thread meanwhile is seen.
                     watches = [Watch(weight, sharing, self._exact) for weight in weights]
                     entry.kept = kept = watches, derive()
         for name, watch in zip(names, kept[0], strict=True):

@@ -35,7 +35,7 @@ def feed(
         tensor = slots[var.index]
         if var in weights:
             transfer.require_type(tensor, spec)
-        # The same for a weight and for its transpose, which a backward graph is given.
+        # A backward graph gets a weight's transpose, so both have the same key.
         stored = tuple(spec.extent[axis] for axis in spec.order)
         key = device, spec.dtype, stored, spec.sharding, derived.layout_of(tensor, spec.order)
         if var in weights:

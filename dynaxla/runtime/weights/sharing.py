@@ -58,7 +58,7 @@ class Sharing:
         bases = [base for base in map(storages.base_of, given.values()) if base is not None]
         aliases = given | {id(base): base for base in bases}
         held = storages.references_by_autograd() if self._is_training else 0
-        # Autograd may hold a tensor that needs a gradient, but DLPack refuses such a one.
+        # Extra references to a tensor that needs a gradient are autograd's: DLPack refuses one.
         return len(aliases) == storages.tensors_on(tensor.untyped_storage()) and all(
             alias.requires_grad
             or storages.references_to(alias)

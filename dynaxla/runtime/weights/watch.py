@@ -33,7 +33,7 @@ class _Barrier:
 
     trusted_from: float
     is_latest: bool = True
-    """Otherwise it has tripped, although the storage is armed again."""
+    """False once it has tripped. The storage's flag cannot say so, for it may be armed again."""
 
 
 _barriers: weakref.WeakKeyDictionary[torch.UntypedStorage, _Barrier] = weakref.WeakKeyDictionary()
@@ -75,7 +75,7 @@ class Watch:
     """
 
     def __init__(self, tensor: torch.Tensor, sharing: Sharing, exact: bool = False) -> None:
-        # A write counts itself when it ends, so this also reveals one that is under way.
+        # torch raises the version when a write ends, so this also reveals one that is under way.
         self._version = storages.version_of(tensor)
         self._barrier = _guard(tensor, sharing)
         self._storage = weakref.ref(tensor.untyped_storage())
