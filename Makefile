@@ -13,8 +13,9 @@ READY := $(VENV)/.ready
 demo: $(READY)
 	$(BIN)/python examples/embed_sentences.py
 
+# One thread for each worker. A test of threads sets their number, and test-all uses every core.
 test: $(READY)
-	$(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
 
 test-all: $(READY)
 	$(BIN)/python -m pytest -n 2 $(ARGS)
