@@ -200,6 +200,7 @@ def test_an_example_that_is_passed_twice_stands_for_two_inputs():
     assert_same(dynaxla.export(torch.sub, (x, x))(x, y), x - y)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_language_model_with_a_mask():
     sizes = {"n_layer": 1, "n_embd": 8, "n_head": 2, "vocab_size": 20, "use_cache": False}

@@ -128,6 +128,7 @@ def test_guards_added_while_tracing_come_back():
     assert hits() >= 1
 
 
+@pytest.mark.slow
 def test_a_guard_with_an_or_does_not_cancel_the_others():
     """The plan for 20 % (9 + 1) == 0 must not serve (8, 40), nor keep its plan from the cache."""
 

@@ -42,7 +42,7 @@ SLICE = {
     "float16": "nextafter",
 }
 ENTRIES = [(suite, name) for suite, names in SLICE.items() for name in names.split()]
-QUICK = [(suite, name) for suite, names in SLICE.items() for name in names.split()[:8]]
+QUICK = [(suite, name) for suite, names in SLICE.items() for name in names.split()[:3]]
 # The host answers these from the tensor's metadata, or reads the scalar.
 HOST_QUERIES = ("aten.sym_", "aten._local_scalar_dense.")
 

@@ -31,6 +31,7 @@ def collectives(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 def test_data_parallel_inference_needs_no_collective_at_any_size(collectives):
     model = Transformer(blocks=1)
     fast = on_xla(model, mesh={"data": 4}, shard={"ids": ("data",)})

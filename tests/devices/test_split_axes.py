@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dynaxla
-from tests.helpers import check
+from tests.helpers import check, slow_except
 
 TWO_AXES = {"a": 2, "b": 2}
 
@@ -64,7 +64,7 @@ def paddings(draw):
     return mesh, x, widths[:: draw(st.sampled_from([1, -1]))], draw(SPECIAL), axis
 
 
-@pytest.mark.parametrize("axis", range(3))
+@pytest.mark.parametrize("axis", slow_except(range(3), 1))
 @settings(max_examples=3)
 @given(case=paddings())
 def test_padding_is_that_of_one_device(axis, case):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import dynaxla
+from tests.helpers import slow_except
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,7 +21,9 @@ def blocks(page, language):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if blocks(page, "python") and page.name not in FRAGMENTS],
+    slow_except(
+        [page for page in PAGES if blocks(page, "python") and page.name not in FRAGMENTS], PAGES[0]
+    ),
     ids=lambda page: page.name,
 )
 def test_python_runs_on_xla(page, tmp_path, monkeypatch):

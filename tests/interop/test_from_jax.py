@@ -228,6 +228,7 @@ def test_dtypes_survive_and_the_users_settings_do_not_matter():
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.slow
 def test_pallas_kernel_with_its_own_gradient():
     def kernel(x, y, result):
         result[...] = x[...] * y[...]

@@ -165,7 +165,7 @@ KINDS = [
 QUICK = [
     kind
     for kind in KINDS
-    if (kind[1] != "any" and kind[2] == "bf16")
+    if (kind[0] == TILES[-1].name and kind[1] != "any" and kind[2] == "bf16")
     or (kind[0] == TILES[0].name and kind[1] != "any" and kind[3] == 64)
 ]
 

@@ -100,6 +100,7 @@ def test_logits_that_are_returned_or_written():
     check(losses, x, w, b, target, grad=True, rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_autocast():
     def mixed(*inputs):
         with torch.autocast("cpu"):

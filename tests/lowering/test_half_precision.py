@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import dynaxla
-from tests.helpers import assert_same, on_xla
+from tests.helpers import assert_same, on_xla, slow_except
 
 aten = torch.ops.aten
 EXACT = {"rtol": 0, "atol": 0}
@@ -53,7 +53,9 @@ def operands(dtype, f):
     return x.to(dtype), y.to(dtype), f
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", slow_except([torch.bfloat16, torch.float16], torch.float16), ids=str
+)
 def test_a_constant_or_changing_number(dtype):
     fast = on_xla(arithmetic)
     for number in (1.7, 0.9, 1.7):

@@ -81,6 +81,7 @@ def test_sorting_and_selection():
     check(ranked, x, wide, **EXACT)
 
 
+@pytest.mark.slow
 def test_large_forms_ignore_padding(monkeypatch):
     monkeypatch.setattr(transfer, "allocate_padded", _poisoned)
 
@@ -115,6 +116,7 @@ def test_a_small_loop_reads_a_tensor_before_a_later_op_overwrites_it():
     check(read_then_write, torch.randn(64), torch.arange(64))
 
 
+@pytest.mark.slow
 def test_embedding_bag_never_stores_a_row_for_each_id(executables):
     def bags(table, ids, offsets):
         return [F.embedding_bag(ids, table, offsets, mode=mode) for mode in ("sum", "mean", "max")]
@@ -160,6 +162,7 @@ def test_the_code_of_max_pooling_does_not_grow_with_its_kernel():
     assert lines[1] <= lines[0] + 10
 
 
+@pytest.mark.slow
 def test_gradients_of_resampling_in_either_layout():
     def resampled(x, grid):
         edges = [F.pad(x, (3, 0, 2, 4), mode) for mode in ("reflect", "replicate")]

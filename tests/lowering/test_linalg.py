@@ -68,6 +68,7 @@ def test_padded_batches_and_matrices_share_an_executable(monkeypatch):
     assert dynaxla.stats().xla_compiles == 1
 
 
+@pytest.mark.slow
 def test_bundles_use_the_portable_forms():
     class Solves(torch.nn.Module):
         def forward(self, a, b):

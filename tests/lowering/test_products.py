@@ -56,6 +56,7 @@ def test_a_maximum_around_a_convolution_of_changing_size_keeps_nan():
         assert_close(fast(x, kernel), layer(x, kernel), rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("channels, length, kernel", [(1, 4, 1), (1, 4, 4), (3, 1, 1), (4, 5, 1)])
 def test_convolutions_with_axes_of_length_one(channels, length, kernel):
     for batch, filters in ((1, 1), (1, 4), (2, 1)):

@@ -34,6 +34,7 @@ def test_recurrent_layers_train(name):
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (layer, reference)))
 
 
+@pytest.mark.slow
 def test_a_sequence_is_a_loop_with_dropout_between_layers():
     layer, x = nn.RNN(4, 5, num_layers=2, dropout=1.0, nonlinearity="relu"), torch.randn(9, 2, 4)
     state = torch.randn(2, 2, 5)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import dynaxla
 from dynaxla.targets.cpu import winograd
-from tests.helpers import assert_same, check, on_xla, temporary_bytes
+from tests.helpers import assert_same, check, on_xla, slow_except, temporary_bytes
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,8 @@ def test_it_takes_sixteen_products_for_four_outputs():
 
 
 @pytest.mark.parametrize(
-    ("height", "width", "padding"), [(18, 20, 1), (21, 19, 0), (17, 18, (2, 0)), (16, 17, (3, 4))]
+    ("height", "width", "padding"),
+    slow_except([(18, 20, 1), (21, 19, 0), (17, 18, (2, 0)), (16, 17, (3, 4))], (16, 17, (3, 4))),
 )
 def test_values_and_gradients(height, width, padding):
     x, weight = operands(2, height, width, 64, 72)
@@ -70,7 +71,7 @@ def test_infinities_and_large_values_stay_where_eager_has_them():
         assert_same(got[..., 1:-1, 1:-1], want[..., 1:-1, 1:-1], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("batch", "height"), [(12, 16), (1, 200), (2, 94)])
+@pytest.mark.parametrize(("batch", "height"), slow_except([(12, 16), (1, 200), (2, 94)], (2, 94)))
 def test_a_large_one_runs_in_parts(batch, height, monkeypatch):
     monkeypatch.setattr(winograd, "_BYTES_AT_ONCE", 2**20)
     x, weight = operands(batch, height)

@@ -128,7 +128,7 @@ def gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-@pytest.mark.parametrize("name", slow_except(ARCHITECTURES, "llama", "resnet"))
+@pytest.mark.parametrize("name", slow_except(ARCHITECTURES, "llama"))
 def test_forward_and_backward_match_eager(name):
     kind, settings, make_inputs = ARCHITECTURES[name]
     # Evaluation mode turns dropout off; batch norm still learns its statistics.

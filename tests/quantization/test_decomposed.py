@@ -5,7 +5,7 @@ import torch
 import torch.ao.quantization.fx._decomposed
 
 import dynaxla
-from tests.helpers import check, on_xla
+from tests.helpers import check, on_xla, slow_except
 
 ops = torch.ops.quantized_decomposed
 INT8 = -128, 127, torch.int8
@@ -40,7 +40,7 @@ def round_trips(x, scales, zeros):
     return *results, ops.convert_element_type.no_fuse(x, torch.float16)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", slow_except([torch.float32, torch.bfloat16], torch.float32))
 def test_round_trips_are_exact(dtype):
     x, scales = torch.randn(300, 64).to(dtype), torch.rand(300, 64) / 10 + 0.01
     zeros = torch.randint(-4, 4, (300, 64))

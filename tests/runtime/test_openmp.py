@@ -129,6 +129,7 @@ assert "TF_CPP_MIN_LOG_LEVEL" not in os.environ
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variable",
     [

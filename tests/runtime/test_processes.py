@@ -222,6 +222,7 @@ assert dynaxla.stats().executions == 4
 """
 
 
+@pytest.mark.slow
 def test_jax_and_its_settings_are_left_alone():
     assert run_script(WITH_JAX).stderr == ""
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import dynaxla
 from dynaxla.compat import xla
 from dynaxla.lowering.table import RULES
-from tests.helpers import on_xla, slow_except
+from tests.helpers import on_xla
 
 
 def swap_rule(monkeypatch, name, function):
@@ -49,7 +49,8 @@ def test_a_failed_verification_commits_no_write(wrong_cos):
     assert x.tolist() == [1, 1, 1]
 
 
-@pytest.mark.parametrize("dtype", slow_except([torch.float32, torch.bfloat16], torch.float32))
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_sound_model_passes_and_gives_the_same_numbers(dtype):
     model = torch.nn.TransformerEncoderLayer(16, 2, 32, dropout=0.1, batch_first=True).to(dtype)
     x, results = torch.randn(2, 5, 16, dtype=dtype), []

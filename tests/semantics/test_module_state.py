@@ -50,7 +50,7 @@ def swapping(request):
     torch.__future__.set_swap_module_params_on_conversion(False)
 
 
-@pytest.mark.parametrize("change", slow_except(CHANGES, "to", "load_state_dict", "swap_tensors"))
+@pytest.mark.parametrize("change", slow_except(CHANGES, "to", "swap_tensors"))
 def test_change_after_a_training_step(change, swapping):
     model = build()
     reference, fast = copy.deepcopy(model), on_xla(model)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_leaves
 
 import dynaxla
-from tests.helpers import assert_same, check, on_xla
+from tests.helpers import assert_same, check, on_xla, slow_except
 
 
 def aliasing(tensors):
@@ -52,7 +52,7 @@ VIEWS = {
 }
 
 
-@pytest.mark.parametrize("base", BASES)
+@pytest.mark.parametrize("base", slow_except(BASES, "transposed", "stepped"))
 def test_writes_through_each_view_of_an_input(base, functionalize):
     def fn(x):
         results = []

@@ -19,7 +19,7 @@ def inputs(queries, keys, key_heads=2):
 
 
 @pytest.mark.parametrize(("queries", "keys"), slow_except([(21, 21), (9, 14), (14, 9)], (9, 14)))
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("causal", slow_except([False, True], False))
 def test_blocks_of_queries_with_grouped_heads(queries, keys, causal, small_blocks):
     def fn(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import check, on_xla, value_and_grads
+from tests.helpers import check, on_xla, slow_except, value_and_grads
 
 CLOSE = {"rtol": 1e-4, "atol": 2e-4}
 # The weight's shape, then the arguments after the bias.
@@ -29,7 +29,9 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", slow_except(FORMS, "pointwise", "patches", "depthwise", "grouped", "transposed")
+)
 def test_form(form, monkeypatch):
     monkeypatch.setattr("dynaxla.targets.cpu.rules.convolution._PATCH_BYTES_AT_ONCE", 4096)
     monkeypatch.setattr(

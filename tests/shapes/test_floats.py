@@ -99,7 +99,7 @@ def test_computed_float_comes_back_as_a_python_float():
         assert got == f * 2 + 1
 
 
-@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("foreach", slow_except([False, True], True))
 @pytest.mark.parametrize(
     "kind", [torch.optim.AdamW, pytest.param(torch.optim.SGD, marks=SPECIALIZED)]
 )

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dynaxla
-from tests.helpers import assert_same, on_xla, value_and_grads
+from tests.helpers import assert_same, on_xla, slow_except, value_and_grads
 
 
 def dynamic(*shape, axes=(0, 1)):
@@ -61,7 +61,7 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("name", slow_except(STEPS, *list(STEPS)[::2]))
 def test_one_executable_serves_all_sizes(name):
     def fn(x):
         return STEPS[name](x * 2)

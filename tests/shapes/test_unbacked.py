@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dynaxla
-from tests.helpers import IS_OLDEST_TORCH, assert_same, on_xla, value_and_grads
+from tests.helpers import IS_OLDEST_TORCH, assert_same, on_xla, slow_except, value_and_grads
 
 pytestmark = pytest.mark.usefixtures("data_dependent")
 
@@ -32,7 +32,9 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    "name", slow_except(PROGRAMS, "mask", "nonzero", "assignment", "masked_select")
+)
 def test_values_and_gradients_for_none_some_and_all(name):
     fn = PROGRAMS[name]
     fast = on_xla(fn)
