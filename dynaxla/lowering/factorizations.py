@@ -11,7 +11,7 @@ from dynaxla.hlo.graph import emit
 from dynaxla.hlo.overrides import overridable
 from dynaxla.lowering import matrices
 
-# The loop passes over the whole matrix for each column, and a library's blocked LU does not.
+# The loop passes over the whole matrix for each column, and LAPACK's blocked LU does not.
 _LARGEST_UNBLOCKED_LU = 256
 
 

@@ -120,7 +120,7 @@ def try_lowering(
             raise
         except Exception as error:
             if any(used[name].unbacked for name in exact):
-                # A made-up value need not satisfy the relations between unbacked sizes.
+                # The trial's sample values for data-dependent sizes may contradict each other.
                 raise Unsupported("its rule needs sizes that depend on data") from error
             raise _failed(node, error) from error
 

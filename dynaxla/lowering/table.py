@@ -187,7 +187,8 @@ def pointwise(
     """
 
     def register(function: Function) -> Function:
-        names = _keywords(function)
+        # `alpha` is a keyword of some overloads, and positional in others.
+        names = _keywords(function).union(inspect.getfullargspec(function).args)
 
         @functools.wraps(function)
         def promoted(op: Op, *args: Any, **kwargs: Any) -> hlo.Value:

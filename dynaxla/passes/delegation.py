@@ -9,7 +9,7 @@ def delegate(plan: Plan, options: Options) -> None:
     # Another target's executables do not share memory with ATen.
     if options.fallback == "error" or plan.target:
         return
-    # A write that is repeated on an input is there only for its checks.
+    # `row_writes` keeps these ops only to check their indices; XLA never computes their results.
     checks = {var for node in plan.graph.nodes if node.mutates for var in node.after}
     for node in plan.graph.nodes:
         if node.place is not Place.XLA or node.seed or not set(node.results) - checks:

@@ -39,7 +39,7 @@ def _expanded_anew(rewriter: Rewriter, var: Var, axes: list[int]) -> Var:
 
 
 def narrow(plan: Plan, options: Options) -> None:
-    # A bundle is one segment, and another device keeps what it is given by its identity.
+    # A bundle has no host steps, and another device caches its inputs by their identity.
     if plan.target:
         return
     samples = plan.samples

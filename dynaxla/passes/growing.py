@@ -31,11 +31,8 @@ def flatten_transfers(plan: Plan, options: Options) -> None:
         for node in segment.nodes:
             if node.op.function is torch.ops.aten.cat.default:
                 pair = node.args[0][0], node.results[0]
-                grows = (
-                    pair[0] in inputs
-                    and pair[1] in outputs
-                    and sizes.symbols_of(*pair[0].tensor.shape)
-                )
+                passes_through = pair[0] in inputs and pair[1] in outputs
+                grows = passes_through and sizes.symbols_of(*pair[0].tensor.shape)
                 if grows and all(map(_has_whole_rows, pair)):
                     flat += pair
         segment.flat = tuple(flat)

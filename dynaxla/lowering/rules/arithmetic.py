@@ -15,8 +15,8 @@ from dynaxla.lowering.promotion import Rounding, literal, rounded
 from dynaxla.lowering.table import Op, pointwise, rule
 
 
-def _scaled(x: Value, factor: Value | None) -> Value:
-    return x if factor is None or literal(factor) == 1 else opaque(x * factor)
+def _scaled(x: Value, factor: Value) -> Value:
+    return x if literal(factor) == 1 else opaque(x * factor)
 
 
 def _is_zero(x: Value, sign: int) -> bool:
@@ -38,34 +38,19 @@ def _subtract(a: Value, b: Value) -> Value:
     return _unsigned_zeros(a - b) if _is_zero(b, -1) else a - b
 
 
-@pointwise(aten.add.Tensor)
-def add(a: Value, b: Value, *, alpha: Value) -> Value:
-    return _add(a, _scaled(b, alpha))
+@pointwise(aten.add.Tensor, aten.add.Scalar)
+def add(a: Value, b: Value, alpha: Value) -> Value:
+    return a + _scaled(b, alpha)
 
 
-@pointwise(aten.add.Scalar)
-def add_scalar(a: Value, b: Value, alpha: Value) -> Value:
-    return _add(a, _scaled(b, alpha))
+@pointwise(aten.sub.Tensor, aten.sub.Scalar)
+def subtract(a: Value, b: Value, alpha: Value) -> Value:
+    return a - _scaled(b, alpha)
 
 
-@pointwise(aten.sub.Tensor)
-def subtract(a: Value, b: Value, *, alpha: Value) -> Value:
-    return _subtract(a, _scaled(b, alpha))
-
-
-@pointwise(aten.sub.Scalar)
-def subtract_scalar(a: Value, b: Value, alpha: Value) -> Value:
-    return _subtract(a, _scaled(b, alpha))
-
-
-@pointwise(aten.rsub.Tensor)
-def subtract_from(a: Value, b: Value, *, alpha: Value) -> Value:
-    return b - _scaled(a, alpha)
-
-
-@pointwise(aten.rsub.Scalar)
-def subtract_from_scalar(a: Value, b: Value, alpha: Value) -> Value:
-    return b - _scaled(a, alpha)
+@pointwise(aten.rsub.Tensor, aten.rsub.Scalar)
+def subtract_from(a: Value, b: Value, alpha: Value) -> Value:
+    return subtract(b, a, alpha)
 
 
 @pointwise(aten.mul.Tensor, aten.mul.Scalar)

@@ -149,7 +149,7 @@ def embedding_bag(
         result = result / _column(hlo.maximum(bags.sizes, 1), result.dtype)
     counts = bags.sizes
     if mode == SUM:
-        # ATen does not count what a sum has no use for.
+        # For a plain sum, ATen leaves the sizes of the bags uncounted.
         counts = winners = hlo.full(counts.shape, 0, counts.dtype)
     by_products = zip((bags.of_id, counts, winners), op.results[1:], strict=True)
     return [result, *(_resized(value, traced.shape[0]) for value, traced in by_products if traced)]

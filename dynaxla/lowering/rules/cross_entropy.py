@@ -16,7 +16,8 @@ from dynaxla.lowering.rules.losses import MEAN, nll_loss, target_weights
 from dynaxla.lowering.rules.matmul import contract
 from dynaxla.lowering.table import Op, rule
 
-# Each chunk adds to the whole gradient of the matrix; with fewer rows that outweighs its products.
+# Each chunk passes over the whole gradient of the matrix. With fewer rows, that costs more than its
+# matmuls.
 _FEWEST_ROWS = 256
 _LOGITS_PER_CHUNK = 2**22
 # With gradients, a chunk's logits exist twice. In fewer chunks they would outweigh the plain form.
@@ -152,7 +153,7 @@ class _ChunkedLoss:
 def linear_cross_entropy(op: Op, *operands: Any) -> list[Value]:
     loss = _ChunkedLoss(*operands)
     (classes, width), wanted = loss.matrix.shape, loss.wanted
-    shapes = [loss.end, 1], [loss.end, width], [width, classes], [classes]
+    shapes: list[list[Dim]] = [[loss.end, 1], [loss.end, width], [width, classes], [classes]]
     pairs = zip(shapes, [True, *wanted], strict=True)
     totals = [hlo.full(shape if want else [0], 0, loss.wide) for shape, want in pairs]
     one = hlo.as_value(1, loss.wide)

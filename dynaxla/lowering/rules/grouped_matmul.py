@@ -16,7 +16,7 @@ from dynaxla.lowering.promotion import cast
 from dynaxla.lowering.rules.matmul import contract
 from dynaxla.lowering.table import Op, rule
 
-# From this height on, a product takes far longer than reading its matrix again.
+# With this many rows in a tile, its matmul takes far longer than fetching its group's matrix.
 _TALLEST_TILE = 256
 
 Step = Callable[[Value, Value, Value, Value], Value]
@@ -25,7 +25,7 @@ Step = Callable[[Value, Value, Value, Value], Value]
 
 def _over_tiles(offsets: Value, length: Dim, initial: Value, step: Step) -> Value:
     """Group `g` has the rows ``offsets[g - 1] : offsets[g]`` of `length`, as a slice means it."""
-    # A tile of an average group's height at most doubles the work.
+    # Groups are padded to whole tiles. Tiles as tall as an average group at most double the work.
     height = max(min(-(-hlo.capacity(length) // max(offsets.extent[0], 1)), _TALLEST_TILE), 1)
     ends = hlo.convert(offsets, hlo.i64)
     ends = hlo.clamp(hlo.where(ends < 0, ends + length, ends), 0, length)

@@ -108,7 +108,7 @@ def group_norm_backward(
         scale if weight is None else hlo.reshape(scale, [*grouped.shape[1:3], *[1] * len(space)])
     )
     normalized = (grouped - centre) * rstd
-    # Every other sum follows from these two, which are small.
+    # Only these two sums pass over the whole tensor; all others are derived from them.
     totals = hlo.barrier(*(hlo.reduce_sum(v, space, True) for v in (grad * normalized, grad)))
     count = hlo.as_value(count_along(grouped, inner), grad.dtype)
     slope, offset = (true_divide(hlo.reduce_sum(t * scale, [2], True), count) for t in totals)

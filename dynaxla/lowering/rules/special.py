@@ -31,7 +31,7 @@ def _lgamma_around_2() -> list[float]:
 
 
 _STIRLING = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156]
-# From here on those terms reach float64's precision.
+# From this argument on, the asymptotic series reaches float64's precision.
 _STIRLING_FROM = 10.5
 
 
