@@ -10,6 +10,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+check = torch._check
 check_index = torch._check_index
 
 

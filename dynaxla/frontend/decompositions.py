@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dynaxla.compat.operators import is_operator, operator_of, torch_decompositions
-from dynaxla.compat.symbolic import check_index
+from dynaxla.compat.symbolic import check, check_index
 from dynaxla.frontend import optimizers
 from dynaxla.frontend.shape_corrections import TRACING_CORRECTIONS
 from dynaxla.lowering import all_rules  # noqa: F401
@@ -62,10 +62,18 @@ def _masked_select(x: Tensor, mask: Tensor) -> Any:
 
 
 def _bincount(x: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
-    """With nothing to count, eager ignores the weights and gives int64. Tracing does not."""
-    if weights is None or not isinstance(x.numel(), int) or x.numel():
+    """Only the plain count of int64 is traced with eager's dtype by every version of torch."""
+    is_valid = x.ndim == 1 and not (x.is_floating_point() or x.dtype is torch.bool)
+    if not is_valid or (weights is None and x.dtype is torch.int64):
         return NotImplemented
-    return aten.bincount(x, None, minlength)
+    counts = aten.bincount(x.long(), None, minlength)
+    # With nothing to count, eager ignores the weights.
+    if weights is None or (isinstance(x.numel(), int) and not x.numel()):
+        return counts
+    message = "weights should be 1-d and have the same length as input"
+    check(weights.ndim == 1 and weights.shape[0] == x.shape[0], lambda: message)
+    weights = weights if weights.dtype is torch.float32 else weights.double()
+    return weights.new_zeros(counts.shape).index_add(0, x.long(), weights)
 
 
 def _as_strided_copy(x: Tensor, *place: Any) -> Tensor:

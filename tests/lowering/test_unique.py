@@ -29,7 +29,7 @@ def test_unique_of_elements_slices_and_runs():
 
 def test_bincount():
     def function(x, weights):
-        return x.bincount(minlength=6), x.bincount(weights)
+        return x.bincount(minlength=6), x.int().bincount(weights), x.bincount(weights.half())
 
     fast, weights = on_xla(function), torch.randn(4)
     for x in ([0, 3, 3, 1], [2, 9, 2, 0]):
@@ -49,3 +49,8 @@ def test_each_op_of_nothing_has_eagers_dtypes():
 
     inputs = torch.zeros(0, dtype=torch.long), torch.zeros(0)
     assert_same(on_xla(function)(*inputs), function(*inputs))
+
+
+def test_weights_of_another_length_are_refused():
+    with pytest.raises(RuntimeError, match="same length"):
+        on_xla(lambda x, weights: x.bincount(weights))(torch.arange(3), torch.ones(1))

@@ -96,12 +96,5 @@ def count_bins(op: Op, x: Value, fewest: Dim | Value) -> Value:
 @rule(aten.bincount.default)
 def bincount(op: Op, x: Value, weights: Value | None, fewest: Dim) -> Value:
     _require_bins(x)
-    if weights is None:
-        weights = hlo.constant(1, op.dtype)
-    else:
-        require(weights.ndim == 1 and not weights.dtype.is_complex, "its weights are not a vector")
-        fits = hlo.eq(hlo.as_value(weights.shape[0], hlo.i64), x.shape[0])
-        changing = sizes.symbols_of(*weights.shape, *x.shape)
-        require(changing or weights.shape == x.shape, "its weights have another length")
-        hlo.check(fits, "weights should be 1-d and have the same length as input")
-    return hlo.put(hlo.full(op.shape, 0, op.dtype), [x], [0], hlo.convert(weights, op.dtype), "add")
+    require(weights is None, "it has weights, which tracing should have taken away")
+    return hlo.put(hlo.full(op.shape, 0, op.dtype), [x], [0], hlo.constant(1, op.dtype), "add")
