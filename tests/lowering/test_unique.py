@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import assert_same, on_xla
+from tests.helpers import assert_same, fails_on_oldest_torch, on_xla
 
 BOTH = {"return_inverse": True, "return_counts": True}
 
@@ -38,6 +38,7 @@ def test_bincount():
         fast(torch.tensor([1, -1, 0, 2]), weights)
 
 
+@fails_on_oldest_torch("traces the counts of `unique` with the dtype of its input")
 def test_each_op_of_nothing_has_eagers_dtypes():
     def function(x, y):
         return (
