@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._functorch import config
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache, BypassAOTAutogradCache
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
-from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
@@ -67,7 +67,7 @@ class _Output(OutputCode):
             raise BypassAOTAutogradCache("the graph failed to compile, or depends on a float")
         try:
             with _disable_current_modes():
-                pickled = pickle.dumps((assumptions.made_in(_shape_env()), self.data))
+                pickled = pickle.dumps((assumptions.made_in(assumptions.current_env()), self.data))
         except Exception as error:
             raise BypassAOTAutogradCache(f"the plan cannot be pickled: {error}") from error
         self.data, self.run = (hashlib.sha256(pickled).digest(), pickled), None
@@ -81,16 +81,12 @@ class _Output(OutputCode):
             if _link.get(None) is None:
                 self.data, self.run = None, self.restore(data, conditions)
                 return
-            if not assumptions.adopt(_shape_env(), conditions):
+            if not assumptions.adopt(assumptions.current_env(), conditions):
                 raise AssumptionFails
             self.data, self.run = None, _link.get()(data)
 
     def set_triton_bundle(self, triton_bundle: Any) -> None:
         pass
-
-
-def _shape_env() -> Any:
-    return getattr(getattr(TracingContext.try_get(), "fake_mode", None), "shape_env", None)
 
 
 def obstacle(module: GraphModule, example_inputs: Sequence[Any]) -> str:
@@ -99,7 +95,7 @@ def obstacle(module: GraphModule, example_inputs: Sequence[Any]) -> str:
 
 
 def _obstacle_in_torch() -> str:
-    if _shape_env() is None:
+    if assumptions.current_env() is None:
         return "the graph does not come from Dynamo"
     if not config.enable_autograd_cache:
         return "torch's settings turn its cache off"
@@ -131,8 +127,7 @@ def _exposure(*places: Path) -> str:
 @contextlib.contextmanager
 def _in_private_folders() -> Iterator[None]:
     """torch unpickles whatever lies in a key's folder, and makes that readable by everyone."""
-    hook = "_get_tmp_dir_for_key"
-    original, located = vars(AOTAutogradCache)[hook], getattr(AOTAutogradCache, hook)
+    located = AOTAutogradCache._get_tmp_dir_for_key
     folders: set[Path] = set()
 
     def checked(key: str) -> str:
@@ -148,11 +143,10 @@ def _in_private_folders() -> Iterator[None]:
             folders.add(folder)
         return str(folder)
 
-    setattr(AOTAutogradCache, hook, staticmethod(checked))
     try:
-        yield
+        with patch.object(AOTAutogradCache, "_get_tmp_dir_for_key", staticmethod(checked)):
+            yield
     finally:
-        setattr(AOTAutogradCache, hook, original)
         for folder in folders:
             with contextlib.suppress(OSError):
                 for file in folder.glob("[!.]*"):
@@ -187,7 +181,7 @@ def _obstacle_in(example_inputs: Sequence[Any]) -> str:
 def _facts(example_inputs: Sequence[Any]) -> list[Any]:
     """What tracing reads and torch's key omits, in some version."""
     tensors = [value for value in example_inputs if isinstance(value, torch.Tensor)]
-    ranges = _shape_env().var_to_range
+    ranges = assumptions.current_env().var_to_range
     return [
         [(t.storage_offset(), t.is_leaf, t._is_view(), t.is_inference()) for t in tensors],
         sorted((str(symbol), str(span)) for symbol, span in ranges.items() if symbol.is_integer),
@@ -212,7 +206,7 @@ def _float_symbols(module: GraphModule) -> set[Any]:
 
 def _assumes_a_float(floats: set[Any]) -> bool:
     """torch's cache checks guards on sizes only, so a hit would keep the float's old value."""
-    env = _shape_env()
+    env = assumptions.current_env()
     guarded = (guard.expr.free_symbols for guard in env.guards)
     return bool(floats) and not floats.isdisjoint(set(env.replacements).union(*guarded))
 

@@ -1,8 +1,10 @@
 """AOTAutograd's forward and backward graphs of a function, without Dynamo and without a run."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch._functorch._aot_autograd.functional_utils import has_data_mutation, is_fun
@@ -21,19 +23,10 @@ class _Traced(BaseException):
 
 
 @contextlib.contextmanager
-def _compile_session_of_torch_2_11() -> Iterator[None]:
-    flags = vars(torch.compiler)
-    before, flags["_is_compiling_flag"] = flags["_is_compiling_flag"], True
-    try:
-        yield
-    finally:
-        flags["_is_compiling_flag"] = before
-
-
-@contextlib.contextmanager
 def _compiling() -> Iterator[None]:
     """Libraries ask `torch.compiler.is_compiling` before they branch on a tensor's value."""
-    session = getattr(torch.compiler, "_compile_session_context", _compile_session_of_torch_2_11)
+    of_torch_2_11 = functools.partial(patch.object, torch.compiler, "_is_compiling_flag", True)
+    session = getattr(torch.compiler, "_compile_session_context", of_torch_2_11)
     try:
         with session(), torch.inference_mode(False), torch.enable_grad():
             yield

@@ -12,7 +12,10 @@ from typing import Any
 import sympy
 from torch._guards import TracingContext
 
-from dynaxla.compat.symbolic import hints_of
+
+def current_env() -> Any:
+    """The ShapeEnv of the frame being compiled; None if Dynamo is not compiling one."""
+    return getattr(getattr(TracingContext.try_get(), "fake_mode", None), "shape_env", None)
 
 
 def _all_known(env: Any) -> Iterator[Any]:
@@ -27,7 +30,7 @@ def _all_known(env: Any) -> Iterator[Any]:
 
 
 def _integer_hints(env: Any) -> dict[Any, Any]:
-    hints = hints_of(env).items()
+    hints = env.backed_var_to_val.items()
     return {symbol: hint for symbol, hint in hints if isinstance(hint, sympy.Integer)}
 
 
@@ -38,7 +41,7 @@ def made_in(env: Any) -> list[Any]:
 
 
 def of_current_graph() -> Callable[[Mapping[str, int]], bool]:
-    env = getattr(getattr(TracingContext.try_get(), "fake_mode", None), "shape_env", None)
+    env = current_env()
     return as_test(made_in(env), dict(env.replacements)) if env else as_test([], {})
 
 

@@ -1,6 +1,6 @@
 """What Dynamo knows about a frame, in the user's terms.
 
-All of it is for diagnostics, so a hook that this torch lacks gives an empty answer.
+A graph may reach the backend without Dynamo. A question about its frame then gets an empty answer.
 """
 
 import copy
@@ -140,17 +140,10 @@ def current_frame() -> Frame:
     return Frame(name, named.co_filename, named.co_firstlineno, compile_id, codes[0])
 
 
-@_or_else(list)
 def input_names(module: GraphModule) -> list[str]:
-    def name_of(node: torch.fx.Node) -> str:
-        source = getattr(node, "_dynamo_source", None)
-        if source is None:
-            return ""
-        name = source.name() if callable(source.name) else source.name
-        return frame.in_own_terms(in_user_terms(name))
-
-    frame = current_frame()
-    return [name_of(node) for node in module.graph.find_nodes(op="placeholder")]
+    frame, inputs = current_frame(), module.graph.find_nodes(op="placeholder")
+    sources = (getattr(node, "_dynamo_source", None) for node in inputs)
+    return [frame.in_own_terms(in_user_terms(source.name)) if source else "" for source in sources]
 
 
 @_or_else(str)
@@ -161,7 +154,6 @@ def recompile_reason() -> str:
     return current_frame().in_own_terms(guard)
 
 
-@_or_else(time.time)
 def start_of_tracing() -> float:
     """When Dynamo began on the frame being compiled, long before it calls a backend."""
     context = torch._dynamo.utils.get_metrics_context()
@@ -174,7 +166,6 @@ def is_tracing_a_call() -> bool:
     return bool(_locals() is not None and TracingContext.try_get())
 
 
-@_or_else(float)
 def seconds_in_all() -> float:
     """Spent on all frames since Dynamo was last reset, with those that gave no graph."""
     return torch._dynamo.utils.cumulative_time_spent_ns.get("entire_frame_compile", 0) / 1e9
@@ -200,14 +191,12 @@ def library_loop() -> str:
     return "generate" if is_decoding else ""
 
 
-@_or_else(bool)
 def is_switched_off() -> bool:
     stance = torch._dynamo.eval_frame._stance.stance
     by_variable = os.environ.get("TORCHDYNAMO_DISABLE") == "1"
     return by_variable or torch._dynamo.config.disable or stance != "default"
 
 
-@_or_else(bool)
 def was_asked_for_dynaxla() -> bool:
     """Whether ``torch.compile`` has looked this backend up by its name."""
     return "dynaxla" in torch._dynamo.backends.registry._COMPILER_FNS
@@ -217,7 +206,6 @@ def without_comment(guard: str) -> str:
     return in_user_terms(guard.partition("  # ")[0].strip())
 
 
-@_or_else(lambda: 8)
 def recompile_limit() -> int:
     return torch._dynamo.config.recompile_limit
 
@@ -238,7 +226,6 @@ def break_after(module: GraphModule) -> list[tuple[str, str]]:
     return [_describe_break(found)] if found.graph_break else []
 
 
-@_or_else(list)
 def all_breaks() -> list[tuple[str, str]]:
     """Every graph break since Dynamo was last reset, with those that made no graph."""
     return [_describe_break(found) for found in torch._dynamo.utils.graph_break_reasons]
@@ -303,7 +290,6 @@ def enters_dynamo(function: object) -> bool:
 _order_is_fixed = False
 
 
-@_or_else(lambda: None)
 def fix_search_order(fixed: bool = True) -> None:
     """Stop Dynamo from reordering its graphs by their last use. It has one switch for all backends.
 

@@ -49,7 +49,7 @@ def _overlaps(tensors: Sequence[torch.Tensor], written: Collection[int]) -> list
 
 def _is_weight(node: Node) -> bool:
     source = getattr(node, "_dynamo_source", None)
-    return source is not None and "._parameters[" in trace_time.spelled(source)
+    return source is not None and "._parameters[" in source.name
 
 
 def guard(module: GraphModule, written: Collection[Node], fixed: Collection[Node]) -> None:

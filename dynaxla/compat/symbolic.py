@@ -1,7 +1,6 @@
 """torch's symbolic numbers."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,16 +35,11 @@ def _limit(bound: Any, infinite: float) -> float:
     return int(bound) if isinstance(bound, sympy.Integer) else infinite
 
 
-def hints_of(env: Any) -> Mapping[Any, Any]:
-    """The value of each backed symbol in the call being traced."""
-    return env.backed_var_to_val if hasattr(env, "backed_var_to_val") else env.var_to_val
-
-
 def sample(number: int | torch.SymInt) -> int:
     """Its value in the call being traced, taking 2 for what depends on data. This adds no guard."""
     if isinstance(number, int):
         return number
-    expression, hints = number.node.expr, hints_of(number.node.shape_env)
+    expression, hints = number.node.expr, number.node.shape_env.backed_var_to_val
     return int(
         expression.xreplace({s: hints.get(s, sympy.Integer(2)) for s in expression.free_symbols})
     )
@@ -63,7 +57,7 @@ def symbol_facts(number: Any) -> SymbolFacts | None:
     span = env.var_to_range.get(symbol)
     lower = _limit(span and span.lower, -math.inf)
     upper = _limit(span and span.upper, math.inf)
-    hint = None if env.is_unbacked_symint(symbol) else hints_of(env).get(symbol)
+    hint = None if env.is_unbacked_symint(symbol) else env.backed_var_to_val.get(symbol)
     if hint is not None:
         if not isinstance(hint, sympy.Integer):
             return None  # The ragged size of a nested tensor.

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -22,15 +22,15 @@ from torch.fx import Node
 from dynaxla.compat.tensors import has_memory
 
 
-def spelled(source: Any) -> str:
-    """As Python, with the frame's locals as ``L`` and its globals as ``G``."""
-    return source.name() if callable(source.name) else source.name
+def _reader(sources: Iterable[Any]) -> Callable[[Any, Any], tuple[Any, ...]]:
+    """From a frame's locals and globals to the objects that these sources of Dynamo's name."""
+    listed = "".join(f"{source.name}, " for source in sources)
+    return eval(f"lambda L, G: ({listed})", dict(_get_closure_vars()))
 
 
 def value_at(tracer: Any, source: Any) -> Any:
     """The object that one of Dynamo's sources names in the call being traced."""
-    scope = {"L": tracer.output.local_scope, "G": tracer.output.global_scope}
-    return eval(spelled(source), dict(_get_closure_vars()), scope)
+    return _reader([source])(tracer.output.local_scope, tracer.output.global_scope)[0]
 
 
 def _guard_identity(variable: Any) -> None:
@@ -114,11 +114,7 @@ def add_frame_guard(check: Callable[[Any, Any], bool], text: str) -> None:
 
     def build(builder: Any, guard: Guard) -> None:
         add, scope = builder.guard_manager.root.add_epilogue_lambda_guard, builder.scope["G"]
-        try:
-            add(lambda local: check(local, scope), [text], None)
-        except TypeError:
-            # Older versions of torch take no stack.
-            add(lambda local: check(local, scope), [text])
+        add(lambda local: check(local, scope), [text], None)
 
     install_guard(Guard(GlobalStateSource(), build))
 
@@ -134,8 +130,7 @@ def add_size_guard(sizes: Sequence[Any], holds: Callable[..., bool], text: str) 
     symbols = list(set().union(*(expression.free_symbols for expression in expressions)))
     if not all(known.get(symbol) for symbol in symbols):
         return
-    listed = "".join(f"{spelled(known[symbol][0])}, " for symbol in symbols)
-    read = eval(f"lambda L, G: ({listed})", dict(_get_closure_vars()))
+    read = _reader(known[symbol][0] for symbol in symbols)
 
     @functools.lru_cache(maxsize=1024)
     def holds_for(values: tuple[int, ...]) -> bool:
@@ -155,17 +150,16 @@ def tensor_reader(
     output = getattr(getattr(tls, "current_tx", None), "output", None)
     if output is None or output.package is not None:
         return [], lambda local, scope: (), ()
-    names = {
-        node: spelled(argument.source)
+    sources = {
+        node: argument.source
         for node in placeholders
         if (argument := node.meta.get("grapharg")) and argument.is_tensor and argument.source
         if type(x := argument.example) in (torch.Tensor, torch.nn.Parameter) and has_memory(x)
         if not is_constant_source(argument.source)
         if argument.source.guard_source is not GuardSource.SYNTHETIC_LOCAL
     }
-    listed = "".join(f"{name}, " for name in names.values())
-    read = eval(f"lambda L, G: ({listed})", dict(_get_closure_vars()))
-    return list(names), read, read(output.local_scope, output.global_scope)
+    read = _reader(sources.values())
+    return list(sources), read, read(output.local_scope, output.global_scope)
 
 
 def forget(code: types.CodeType) -> None:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 
 from dynaxla.compat import dynamo, frame_hooks, observers
 from dynaxla.compiler import records
@@ -14,14 +14,13 @@ from dynaxla.ir.plan import Segment, Sizing
 from dynaxla.options import Options, forget_said, warn_once
 
 log = logging.getLogger("dynaxla")
-recompiles_log = observers.recompiles_logger()
 
 # Buckets stop recompiling by themselves, so they get a higher limit than exact sizes.
 _EXACT_SIZES_BEFORE_WARNING = 10
 _EXECUTABLES_BEFORE_WARNING = 32
 _AXES_SHOWN = 6
 
-_warned: set[tuple[str, int, str]] = set()
+_warned: set[Hashable] = set()
 
 
 def held(sizing: Sizing) -> dict[str, str]:
@@ -79,9 +78,8 @@ def _cause_and_remedy(
 
 def _warn_once(graph: GraphRecord, message: str) -> None:
     frame = graph.frame
-    identity = frame.file, frame.line, frame.name
-    if identity not in _warned and not records.are_expected.get():
-        _warned.add(identity)
+    if graph.function not in _warned and not records.are_expected.get():
+        _warned.add(graph.function)
         warnings.warn_explicit(
             f"{frame.name} keeps recompiling: {message}. "
             "TORCH_LOGS=recompiles shows each compilation.",
@@ -151,7 +149,7 @@ def note_executable(
     if cause := new.cause or (graph.trigger and f"a new guard set, after {graph.trigger}"):
         where = f"{graph.frame.file}:{graph.frame.line}"
         message = "dynaxla: %s %s (%s) in %.3f s, for %s"
-        recompiles_log.debug(message, verb, name, where, new.seconds, cause)
+        observers.recompiles_log.debug(message, verb, name, where, new.seconds, cause)
     unplanned = [old for old in list(record.executables) if not old.is_warm_up]
     compiled = [old.variant.sizing for old in unplanned if old.origin == "compiled"]
     exact_sizes = {sizing.exact for sizing in compiled}
