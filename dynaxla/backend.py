@@ -122,8 +122,7 @@ class _Planner:
 
     def cache_tag(self, module: GraphModule) -> str:
         """All that a plan depends on besides the graph. It quotes the user's names and lines."""
-        graphs = [inner.graph for inner in module.modules() if isinstance(inner, GraphModule)]
-        lines = [user_line(node) for graph in graphs for node in graph.nodes]
+        lines = list(map(user_line, aliasing.all_nodes(module)))
         options = self.graph.options.affecting_code()
         code = [keys.SOURCE, sorted(table.fingerprints().items()), self.settings]
         return repr([*code, options, self.graph.frame.name, self.input_names, lines])

@@ -62,12 +62,7 @@ def noting_failure() -> Iterator[None]:
         raise
 
 
-def count(counter: str) -> None:
-    with _lock:
-        _totals[counter] += 1
-
-
-def add(counter: str, amount: int) -> None:
+def count(counter: str, amount: int = 1) -> None:
     with _lock:
         _totals[counter] += amount
 

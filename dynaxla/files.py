@@ -42,6 +42,14 @@ def _alone_in(group_id: int) -> bool:
     return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}
 
 
+def system_text(path: str | Path) -> str:
+    """Of a file in /proc or /sys; empty where the system has none, or hides it."""
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
 def create_private(path: Path) -> IO[bytes]:
     """Open for writing. If the file is new, only its owner can read it."""
     return open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600))

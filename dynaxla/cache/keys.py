@@ -18,7 +18,7 @@ import dynaxla
 from dynaxla import pacing
 from dynaxla.hlo import Module
 from dynaxla.ir import sizes
-from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo, TensorType, Var
+from dynaxla.ir.plan import Node, Segment, Sizing, SymbolInfo, TensorType, Var, with_bodies
 from dynaxla.lowering import table
 from dynaxla.options import Options
 from dynaxla.settings import Settings
@@ -93,10 +93,7 @@ class _Walk:
 
 
 def op_names(nodes: Iterable[Node]) -> Iterator[str]:
-    for node in nodes:
-        yield node.op.name
-        for graph in node.subgraphs():
-            yield from op_names(graph.nodes)
+    return (node.op.name for node in with_bodies(nodes))
 
 
 def foreign_rules(segment: Segment) -> list[tuple[tuple[str, str], str]]:

@@ -11,6 +11,9 @@ from torch._subclasses import FakeTensorMode, fake_tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
+is_fake = fake_tensor.is_fake
+"""Also under the wrappers of functionalization and `torch.func`."""
+
 
 class Sandbox:
     """No guard that arises in here reaches the user's graph."""
@@ -35,8 +38,3 @@ class Sandbox:
     def active(self) -> Iterator[None]:
         with _disable_current_modes(), tracing(None), enable_python_dispatcher(), self.mode:
             yield
-
-
-def is_fake(tensor: torch.Tensor) -> bool:
-    """Also under the wrappers of functionalization and `torch.func`."""
-    return fake_tensor.is_fake(tensor)

@@ -3,6 +3,8 @@
 import sys
 from pathlib import Path
 
+from dynaxla.files import system_text
+
 
 def jax_backend_started() -> bool:
     return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None))
@@ -10,7 +12,4 @@ def jax_backend_started() -> bool:
 
 def is_xla_thread(task: Path) -> bool:
     """`task` is its folder in /proc."""
-    try:
-        return (task / "comm").read_bytes().startswith(b"tf_")
-    except OSError:
-        return False
+    return system_text(task / "comm").startswith("tf_")

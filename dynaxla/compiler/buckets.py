@@ -53,17 +53,6 @@ def _amount(cost: sizes.Dim, values: Values) -> float:
         return highest if math.isfinite(highest) else 0
 
 
-def _divisors(cost: sizes.Dim | float) -> set[str]:
-    """The symbols by which `cost` divides."""
-    atoms = [atom for term in cost.terms for atom in term] if isinstance(cost, sizes.Size) else []
-    names: set[str] = set()
-    for call in (atom for atom in atoms if isinstance(atom, sizes.Call)):
-        names = names.union(*map(_divisors, call.args))
-        if call.function == "floordiv":
-            names |= sizes.symbols_of(call.args[1])
-    return names
-
-
 class Ladder:
     """Chooses the buckets of one segment, from its estimated cost and the sizes seen so far."""
 
@@ -174,7 +163,8 @@ class Ladder:
     def _without_dear_divisors(self, capacities: dict[str, int], values: Values) -> dict[str, int]:
         """A quotient needs room for its smallest divisor: ``[n // m, m]`` is padded to n x m."""
         written, symbols = self.segment.cost.activation_bytes, self.segment.symbols
-        if not (divisors := _divisors(written) & capacities.keys()):
+        quotients = (call for call in sizes.calls_in(written) if call.function == "floordiv")
+        if not (divisors := sizes.symbols_of(*(q.args[1] for q in quotients)) & capacities.keys()):
             return capacities
         ranges = {n: sizes.symbol(n, symbols[n].lower, top) for n, top in capacities.items()}
         padded_bytes = sizes.bounds(sizes.substitute(written, {**values, **ranges}))[1]

@@ -7,11 +7,13 @@ import re
 import time
 from typing import Any
 
+import msgspec
+
 from dynaxla import devices, events, hlo, targets
 from dynaxla.cache import entry, keys
 from dynaxla.cache.entry import Entry, Header
-from dynaxla.compat import xla
-from dynaxla.compiler import disk, executables, linking
+from dynaxla.compat import serialized, xla
+from dynaxla.compiler import disk, executables
 from dynaxla.compiler.autotune import Autotuner
 from dynaxla.compiler.executables import Executable
 from dynaxla.compiler.records import ExecutableRecord, Variant
@@ -26,6 +28,8 @@ from dynaxla.options import Options
 log = logging.getLogger("dynaxla")
 
 _LOCATION = re.compile(r"[\w.]+#\d+")
+_Code = tuple[dict[str, bytes], bytes]
+"""An entry's kernels and executable. Its key covers our source, so no other release reads it."""
 
 
 class ExecutableBuilder:
@@ -77,7 +81,9 @@ class ExecutableBuilder:
         found, record.miss = cache.load(record.key)
         if found:
             try:
-                loaded = linking.load(device.handle, found.code, flags)
+                kernels, code = msgspec.msgpack.decode(found.code, type=_Code)
+                library.restore(kernels)
+                loaded = serialized.load(device.handle, code, flags)
             except Exception as error:
                 record.miss = f"XLA could not load the entry: {error}"
             else:
@@ -91,7 +97,8 @@ class ExecutableBuilder:
         if not is_keyed_by_module and keys.may_have_foreign_rules(segment):
             return loaded, module.checks
         try:
-            code = linking.dump(device.handle, loaded, module)
+            kernels = library.provide(module.kernels)
+            code = msgspec.msgpack.encode((kernels, serialized.dump(device.handle, loaded)))
         except Exception as error:
             record.miss = f"XLA cannot store this executable: {error}"
         else:

@@ -9,7 +9,6 @@ import re
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
 
@@ -19,6 +18,7 @@ from dynaxla.compiler.records import ExecutableRecord
 from dynaxla.devices import forks
 from dynaxla.devices.base import Device, History
 from dynaxla.devices.transfer import FromXla
+from dynaxla.files import system_text
 from dynaxla.options import executable_limit
 
 _OUT_OF_MEMORY = re.compile("RESOURCE_EXHAUSTED|Out of memory")
@@ -87,19 +87,13 @@ def loaded_for(record: ExecutableRecord) -> xla.LoadedExecutable | None:
 
 
 def _count_mappings() -> int:
-    try:
-        return Path("/proc/self/maps").read_bytes().count(b"\n")
-    except OSError:
-        return 0
+    return system_text("/proc/self/maps").count("\n")
 
 
 @functools.cache
 def _mapping_budget() -> int:
     """A process that runs out of memory mappings aborts, and XLA takes some for each kernel."""
-    try:
-        return int(Path("/proc/sys/vm/max_map_count").read_text()) // 2
-    except (OSError, ValueError):
-        return sys.maxsize
+    return int(system_text("/proc/sys/vm/max_map_count") or sys.maxsize) // 2
 
 
 def _make_room(executable: Executable) -> None:

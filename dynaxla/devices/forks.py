@@ -14,6 +14,7 @@ import torch
 
 from dynaxla.compat.forks import is_xla_thread, jax_backend_started
 from dynaxla.errors import DynaxlaWarning
+from dynaxla.files import system_text
 
 _PF_FORKNOEXEC = 0x40
 _IMPORTED_IN = os.getpid()
@@ -36,13 +37,12 @@ class _Status(NamedTuple):
 
 
 def _status_of(process: int | str) -> _Status | None:
-    try:
-        text = Path(f"/proc/{process}/stat").read_bytes()
-        # Numbered as in proc(5). The second field, the name, may hold anything.
-        field = dict(enumerate(map(int, text.rpartition(b")")[2].split()[1:]), 4))
-        return _Status(field[4], bool(field[9] & _PF_FORKNOEXEC), field[20], field[28])
-    except (OSError, KeyError):
+    # Numbered as in proc(5). The second field, the name, may hold anything.
+    after_name = system_text(f"/proc/{process}/stat").rpartition(")")[2]
+    field = dict(enumerate(map(int, after_name.split()[1:]), 4))
+    if 28 not in field:
         return None
+    return _Status(field[4], bool(field[9] & _PF_FORKNOEXEC), field[20], field[28])
 
 
 @functools.cache

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from dynaxla.files import system_text
+
 if sys.platform == "linux":
     import resource
 
@@ -34,13 +36,6 @@ def addresses_are_limited() -> bool:
     as_limit, _ = resource.getrlimit(resource.RLIMIT_AS)
     data_limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
     return not as_limit == data_limit == resource.RLIM_INFINITY
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
 
 
 class Heap:
@@ -109,7 +104,7 @@ class Heap:
                 libc.free(piece)
         # Huge pages spare the TLB, and most of the faults of the first use. Under the system's
         # other settings, "always" and "never", there is nothing to ask for.
-        if "[madvise]" in _read(_HUGE_PAGES):
+        if "[madvise]" in system_text(_HUGE_PAGES):
             first = end - end % mmap.PAGESIZE
             self._advised.append((first, libc.sbrk(0) - first))
             libc.madvise(*self._advised[-1], mmap.MADV_HUGEPAGE)
@@ -136,8 +131,8 @@ def main_heap() -> Heap | None:
     libc, process = ctypes.PyDLL("libc.so.6"), ctypes.CDLL(None)
     # Detect another allocator by posix_memalign: a non-PIE Python has its own stub for `malloc`.
     own, used = (ctypes.cast(c.posix_memalign, ctypes.c_void_p).value for c in (libc, process))
-    mapping = re.search(r"^(\w+)-.* \[heap\]$", _read(Path("/proc/self/maps")), re.MULTILINE)
-    is_strict = _read(Path("/proc/sys/vm/overcommit_memory")).strip() == _NEVER_OVERCOMMIT
+    mapping = re.search(r"^(\w+)-.* \[heap\]$", system_text("/proc/self/maps"), re.MULTILINE)
+    is_strict = system_text("/proc/sys/vm/overcommit_memory").strip() == _NEVER_OVERCOMMIT
     if own != used or not hasattr(libc, "mallinfo2") or not mapping or is_strict:
         return None
     return Heap(libc, int(mapping[1], 16))

@@ -79,7 +79,7 @@ class RemoteDevice(Device):
 
     def put(self, tensor: torch.Tensor, sharding: pjrt.Sharding = ()) -> xla.Buffer:
         buffer, moved = self._placement(sharding).upload(_memory_of(tensor))
-        events.add("uploaded_bytes", moved)
+        events.count("uploaded_bytes", moved)
         return buffer
 
     donate = put
@@ -88,7 +88,7 @@ class RemoteDevice(Device):
         dtype = getattr(torch, buffer.dtype.name)
         tensor = torch.empty(buffer.layout.shape, dtype=dtype, device=HOST)
         buffer.download(_memory_of(tensor))
-        events.add("downloaded_bytes", tensor.nbytes)
+        events.count("downloaded_bytes", tensor.nbytes)
         return tensor
 
     def failed_check(self, flags: Sequence[pjrt.Result]) -> int:

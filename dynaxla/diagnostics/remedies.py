@@ -21,11 +21,7 @@ _ON_SIZE = re.compile(r"size mismatch|\.size\(\)\[")
 _REMEDIES = [
     (
         r"tensor '(.+)' size mismatch at index (\d+)\. expected \S+, actual [01]$|"
-        r"tensor '(.+)' size mismatch at index (\d+)\. expected [01],",
-        "torch compiles sizes 0 and 1 apart: call torch._dynamo.decorators.mark_unbacked({0}, {1}),"
-        " or accept this one extra graph",
-    ),
-    (
+        r"tensor '(.+)' size mismatch at index (\d+)\. expected [01],|"
         # With an upper bound too, it is the user's branch.
         r"^2 <= (.+?)\.size\(\)\[(\d+)\](?!.*<= \d)",
         "torch compiles sizes 0 and 1 apart: call torch._dynamo.decorators.mark_unbacked({0}, {1}),"

@@ -102,7 +102,8 @@ def _is_contiguous(node: fx.Node) -> bool:
     return is_strided(tensor) and layout.is_dense(*_geometry(tensor))
 
 
-def _all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+def all_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """Those of its branches and loops too."""
     for inner in module.modules():
         if isinstance(inner, fx.GraphModule):
             yield from inner.graph.nodes
@@ -135,14 +136,14 @@ class Writes:
         self.by_storage: dict[int, list[fx.Node]] = {}
         self.through: dict[fx.Node, None] = {}
         """The written tensors, and all of which they are views."""
-        for node in _all_nodes(module):
+        for node in all_nodes(module):
             for target in written_by(node):
                 self.by_storage.setdefault(storage_id(example(target)), []).append(target)
                 self.through |= dict.fromkeys(lineage(target))
 
     def _strided_views(self) -> Iterator[tuple[fx.Node, fx.Node]]:
         """Each `as_strided` of a written storage, and the owner of that."""
-        for node in _all_nodes(self.module) if self.by_storage else ():
+        for node in all_nodes(self.module) if self.by_storage else ():
             if name_of(node).startswith("as_strided"):
                 owner = _storage_owner(node.all_input_nodes[0])
                 if storage_id(example(owner)) in self.by_storage:
@@ -210,7 +211,7 @@ def _reads_alike_in_a_copy(view: fx.Node, owner: fx.Node) -> bool:
 
 def _fill_diagonals_as_views(module: fx.GraphModule) -> None:
     """`fill_diagonal_` hides an `as_strided`, which torch refuses on most views."""
-    for node in list(_all_nodes(module)):
+    for node in list(all_nodes(module)):
         is_plain = name_of(node) == "fill_diagonal_" and len(node.args) == 2 and not node.kwargs
         if is_plain and example(node).ndim == 2:
             graph, (matrix, value) = node.graph, node.args

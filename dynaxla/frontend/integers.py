@@ -25,19 +25,11 @@ from dynaxla.ir.plan import (
     map_leaves,
     samples_of,
 )
-from dynaxla.ir.sizes import Call, Dim, Size, Symbol
+from dynaxla.ir.sizes import Call, Dim, Size, Symbol, calls_in
 
 _COMPUTED_IN_XLA = ("floordiv", "mod", "max", "min")
 # No shape holds so large a factor, and hashes do.
 _HUGE_FACTOR = 2**31
-
-
-def _calls_in(*dims: Any) -> Iterator[Call]:
-    for dim in dims:
-        for atoms in dim.terms if isinstance(dim, Size) else ():
-            for call in (atom for atom in atoms if isinstance(atom, Call)):
-                yield call
-                yield from _calls_in(*call.args)
 
 
 def _variables(graph: Graph) -> Iterator[Var]:
@@ -67,7 +59,7 @@ class _Hoister:
         self.plan = plan
         types = [var.type for var in _variables(plan.graph) if isinstance(var.type, TensorType)]
         lengths = {repr(n): n for t in types for n in t.shape if isinstance(n, Size)}.values()
-        self.in_shapes = set(_calls_in(*lengths))
+        self.in_shapes = set(calls_in(*lengths))
         atoms = (atom for length in lengths for atoms in length.terms for atom in atoms)
         self.tensor_sizes = {atom.name for atom in atoms if isinstance(atom, Symbol)}
         self.replaced: dict[Call, Size] = {}
@@ -75,7 +67,7 @@ class _Hoister:
         self.source = ""
 
     def _belongs_on_host(self, call: Call, term: Size) -> bool:
-        calls = list(_calls_in(term))
+        calls = list(calls_in(term))
         if call in self.in_shapes:
             # A symbol of its own would get a bucket of its own.
             return any(map(_has_huge_factor, calls)) and sizes.bounds(term)[0] >= 0
@@ -113,7 +105,7 @@ class _Hoister:
             for node in argument.nodes:
                 self.rewrite(node)
             argument.outputs = map_leaves(self.argument, argument.outputs)
-        if not any(_calls_in(argument)):
+        if not any(calls_in(argument)):
             return argument
         total: Dim = 0
         for atoms, scale in argument.terms.items():
@@ -125,7 +117,7 @@ class _Hoister:
             type_ = var.type
             if isinstance(type_, TensorType):
                 parts = {"shape": type_.shape, "strides": type_.strides, "offset": type_.offset}
-                if any(_calls_in(*type_.shape, *(type_.strides or ()), type_.offset)):
+                if any(calls_in(*type_.shape, *(type_.strides or ()), type_.offset)):
                     var.type = dataclasses.replace(type_, **map_leaves(self.argument, parts))
 
     def rewrite(self, node: Node) -> None:

@@ -100,16 +100,12 @@ _CELLS: dict[Any, Cell] = {
 
 
 def make_loops(module: fx.GraphModule) -> None:
-    for node in list(module.graph.nodes):
+    for node in module.graph.nodes:
         cell = _CELLS.get(node.target) if node.op == "call_function" else None
         # The form for packed sequences has a list where this one has `has_biases`.
         if cell is None or node.kwargs or not isinstance(node.args[3], bool):
             continue
         dtypes = [result.dtype for result in node.meta["example_value"]]
-        network = functools.update_wrapper(functools.partial(_network, cell), cell)
-        with module.graph.inserting_before(node):
-            loops = module.graph.call_function(network, (*node.args, dtypes))
-        loops.meta = dict(node.meta)
-        node.replace_all_uses_with(loops)
-        module.graph.erase_node(node)
+        node.target = functools.update_wrapper(functools.partial(_network, cell), cell)
+        node.args = (*node.args, dtypes)
         module.recompile()

@@ -85,11 +85,11 @@ from dynaxla.hlo.reductions import (
     cumulative,
     identity,
     reduce,
-    reduce_many,
     reduce_max,
     reduce_min,
     reduce_sum,
     reduce_window,
+    reduce_with,
     sort,
 )
 from dynaxla.hlo.rounding import round_products

@@ -39,29 +39,17 @@ def from_keys(keys: Value) -> Value:
     return bitcast(_flip_negatives(keys), dtypes.f32 if keys.dtype is dtypes.i32 else dtypes.f64)
 
 
-def reduce_many(
-    values: Sequence[Value],
-    identities: Sequence[Value],
-    along: Iterable[int],
-    combine: Callable[..., Value | Sequence[Value]],
-    keepdim: bool = False,
-) -> list[Value]:
-    """Reduce several values at once. `combine` takes one scalar of each, then another of each."""
-    values = shapes.broadcast_all(*values)
-    shape = values[0].shape
-    along = sorted({axis % len(shape) for axis in along})
+def reduce_with(
+    x: Value, start: Value, along: Iterable[int], combine: Callable[[Value, Value], Value]
+) -> Value:
+    """The op itself, which no target replaces. `start` is the identity of `combine`."""
+    along = sorted({axis % x.ndim for axis in along})
     if not along:
-        return list(values)
-    masked = [padding.mask(x, along, fill) for x, fill in zip(values, identities, strict=True)]
-    kept = [dim for axis, dim in enumerate(shape) if axis not in along]
-    body = region([((), x.dtype) for x in values] * 2, combine)
-    types = [(kept, x.dtype) for x in values]
-    attributes = {"dimensions": tuple(along)}
-    results = emit_many("reduce", [*masked, *identities], types, attributes, [body])
-    if keepdim:
-        ones = [1 if axis in along else dim for axis, dim in enumerate(shape)]
-        return [static.reshape(result, ones) for result in results]
-    return results
+        return x
+    operands = [padding.mask(x, along, start), start]
+    kept = [dim for axis, dim in enumerate(x.shape) if axis not in along]
+    body = region([((), x.dtype)] * 2, combine)
+    return emit("reduce", operands, kept, x.dtype, {"dimensions": tuple(along)}, [body])
 
 
 def reduce(x: Value, along: Iterable[int], combiner: Combiner, keepdim: bool = False) -> Value:
@@ -76,7 +64,7 @@ def reduce(x: Value, along: Iterable[int], combiner: Combiner, keepdim: bool = F
 @overridable
 def reduce_buffer(x: Value, along: Sequence[int], combiner: Combiner) -> Value:
     start = identity(combiner, x.dtype)
-    return reduce_many([x], [start], along, lambda a, b: elementwise(combiner, a, b))[0]
+    return reduce_with(x, start, along, lambda a, b: elementwise(combiner, a, b))
 
 
 def reduce_sum(x: Value, along: Iterable[int], keepdim: bool = False) -> Value:

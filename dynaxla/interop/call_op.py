@@ -41,15 +41,11 @@ def _fake(operands: Tensors, function: str) -> list[torch.Tensor]:
     return [torch.empty(result.shape, dtype=result.dtype, device=device) for result in results]
 
 
-def _is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
-
-
 def _save(ctx: Any, inputs: tuple[Tensors, str], output: Tensors) -> None:
     operands, function = inputs
     ctx.function = functions.named(function)
     ctx.wanted = tuple(position for position, x in enumerate(operands) if x.requires_grad)
-    ctx.inexact = [position for position, result in enumerate(output) if _is_inexact(result)]
+    ctx.inexact = [i for i, x in enumerate(output) if x.is_floating_point() or x.is_complex()]
     ctx.save_for_backward(*operands)
     # An unused result must add nothing, not even the NaN of zero times its infinite slope.
     ctx.set_materialize_grads(False)

@@ -160,9 +160,7 @@ class Bound(Function):
 
         def flat(*arrays: Any) -> list[Any]:
             args, kwargs = trees.join(self.skeleton, iter(arrays), iter(constants))
-            results: list[Any] = []
-            others: list[Any] = []
-            skeleton = trees.split(function(*args, **kwargs), _is_result, results, others)
+            skeleton, results, others = trees.split(function(*args, **kwargs), _is_result)
             structure[:] = skeleton, tuple(others)
             return results
 

@@ -27,14 +27,9 @@ def _is_operand(leaf: Any) -> bool:
 
 
 def _split(args: Any, kwargs: Any) -> tuple[trees.Skeleton, list[torch.Tensor], list[Any]]:
-    arrays: list[Any] = []
-    constants: list[Any] = []
-    skeleton = trees.split((args, kwargs), _is_operand, arrays, constants)
-    return (
-        skeleton,
-        [torch.tensor(x) if isinstance(x, np.ndarray) else x for x in arrays],
-        constants,
-    )
+    skeleton, arrays, constants = trees.split((args, kwargs), _is_operand)
+    operands = [torch.tensor(x) if isinstance(x, np.ndarray) else x for x in arrays]
+    return skeleton, operands, constants
 
 
 def _bind_and_guard(held: Any, skeleton: trees.Skeleton, constants: list[Any]) -> str:

@@ -167,9 +167,7 @@ class _Apply:
     def __init__(self, state: ModuleState, args: Any, kwargs: Any) -> None:
         self.state, self.__name__ = state, state.name
         self._specialized = Recent()
-        tensors: list[Any] = []
-        constants: list[Any] = []
-        self._skeleton = trees.split((args, kwargs), _is_tensor, tensors, constants)
+        self._skeleton, tensors, constants = trees.split((args, kwargs), _is_tensor)
         self._dtypes = [tensor.dtype for tensor in tensors]
         self._specialize(self._skeleton, constants, tuple(map(ArrayType.of, tensors)))
 
@@ -201,9 +199,7 @@ class _Apply:
     def __call__(
         self, params: Mapping[str, Any], /, *args: Any, rng: Any = None, **kwargs: Any
     ) -> Any:
-        inputs: list[Any] = []
-        constants: list[Any] = []
-        skeleton = trees.split((args, dict(sorted(kwargs.items()))), _is_array, inputs, constants)
+        skeleton, inputs, constants = trees.split((args, dict(sorted(kwargs.items()))), _is_array)
         inputs = [to_numpy(x) if _is_tensor(x) else x for x in inputs]
         examples = self._dtypes if skeleton == self._skeleton else [None] * len(inputs)
         dtypes = list(map(self._dtype, inputs, examples))

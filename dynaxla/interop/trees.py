@@ -40,10 +40,16 @@ def _fields(tree: Any) -> tuple[Any, tuple[Any, ...], list[Any]] | None:
     return type(tree), names, [getattr(tree, name) for name in names]
 
 
-def split(
+def split(tree: Any, is_array: Callable[[Any], bool]) -> tuple[Skeleton, list[Any], list[Any]]:
+    """Its skeleton, the leaves that are arrays, and the other leaves."""
+    arrays: list[Any] = []
+    constants: list[Any] = []
+    return _split(tree, is_array, arrays, constants), arrays, constants
+
+
+def _split(
     tree: Any, is_array: Callable[[Any], bool], arrays: list[Any], constants: list[Any]
 ) -> Skeleton:
-    """Append each leaf to `arrays` or to `constants`."""
     is_plain = isinstance(tree, (torch.Tensor, int, float, str, type(None)))
     parts = None if is_plain else _parts(tree)
     if parts is None:
@@ -51,7 +57,7 @@ def split(
         (arrays if kind == ARRAY else constants).append(tree)
         return kind, (), ()
     kind, keys, children = parts
-    return kind, keys, tuple([split(child, is_array, arrays, constants) for child in children])
+    return kind, keys, tuple([_split(child, is_array, arrays, constants) for child in children])
 
 
 def join(skeleton: Skeleton, arrays: Iterator[Any], constants: Iterator[Any]) -> Any:

@@ -65,13 +65,9 @@ class _JaxRule:
         dtypes = {t.dtype for t in wanted} | {TORCH_TYPES[x.dtype] for x in op.operands if x}
         convert = functools.partial(_for_jax, has_doubles=not dtypes.isdisjoint(DOUBLES))
         arguments = map_leaves(convert, self._arguments(op.operator, args, kwargs))
-        operands: list[hlo.Value] = []
-        constants: list[Any] = []
-        skeleton = trees.split(arguments, lambda x: isinstance(x, hlo.Value), operands, constants)
-        bound, types = (
-            functions.bind(self.function, skeleton, constants),
-            (*map(type_of, operands),),
-        )
+        skeleton, operands, constants = trees.split(arguments, lambda x: isinstance(x, hlo.Value))
+        bound = functions.bind(self.function, skeleton, constants)
+        types = tuple(map(type_of, operands))
         trace = bound.trace(types)
         if trace.results != wanted and not trace.x64 and any(t.dtype.itemsize > 4 for t in wanted):
             trace = bound.trace_with(types, x64=True)

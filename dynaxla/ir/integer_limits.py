@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dynaxla.ir.plan import Node, Segment, TensorType, Var
+from dynaxla.ir.plan import Node, Segment, TensorType, Var, with_bodies
 from dynaxla.ir.sizes import Size, Symbol
 
 INT64 = torch.iinfo(torch.int64)
@@ -18,17 +18,10 @@ class Limit(NamedTuple):
     highest: int
 
 
-def _nodes(nodes: Iterable[Node]) -> Iterator[Node]:
-    for node in nodes:
-        yield node
-        for body in node.subgraphs():
-            yield from _nodes(body.nodes)
-
-
 def expressions(segment: Segment) -> list[Size]:
     """The size expressions that the segment may compute in int64."""
     found: list[Any] = []
-    for node in _nodes(segment.nodes):
+    for node in with_bodies(segment.nodes):
         found += node.arguments()
         types = [v.type for v in (*node.reads(), *node.results) if isinstance(v.type, TensorType)]
         found += [length for type_ in types for length in type_.shape]
@@ -87,6 +80,6 @@ def limits(segment: Segment) -> list[Limit]:
     """What must hold besides `fit_int64`."""
     inputs = [var for var in segment.inputs if var.type is int]
     found = [Limit(var, INT64.min, INT64.max) for var in inputs]
-    for node in _nodes(segment.nodes):
+    for node in with_bodies(segment.nodes):
         found += _scalar_limits(node, set(inputs))
     return list({repr(limit): limit for limit in found}.values())

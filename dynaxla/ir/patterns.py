@@ -41,23 +41,16 @@ class Pattern:
 
     Each argument is a `Pattern`, a `Capture`, ``...`` for anything, a literal, or a list of these.
     They are bound by the schema, with defaults filled in; those left out match anything. `named`
-    captures the node itself. As an argument, a pattern stands for its result number `result`,
-    and matches only if nothing else uses the node, unless it is `shared`.
+    captures the node itself. As an argument, a pattern stands for its first result, and
+    matches only if nothing else uses the node, unless it is `shared`.
     """
 
     def __init__(
-        self,
-        ops: Any,
-        /,
-        *args: Any,
-        named: str = "",
-        result: int = 0,
-        shared: bool = False,
-        **kwargs: Any,
+        self, ops: Any, /, *args: Any, named: str = "", shared: bool = False, **kwargs: Any
     ) -> None:
         self.ops = {operator_of(op) for op in (ops if isinstance(ops, tuple) else (ops,))}
         self.args, self.kwargs = args, kwargs
-        self.named, self.result, self.shared = named, result, shared
+        self.named, self.shared = named, shared
         for op in self.ops:
             if unknown := kwargs.keys() - {parameter.name for parameter in op.parameters}:
                 raise TypeError(f"{op.name} has no parameter {min(unknown)}")
@@ -88,7 +81,7 @@ class Pattern:
 
     def _produces(self, var: Any, user: Node, analysis: Analysis, match: Match) -> bool:
         node = analysis.producer(var) if isinstance(var, Var) else None
-        if node is None or node.results.index(var) != self.result:
+        if node is None or var is not node.results[0]:
             return False
         private = all(analysis.is_only_user(user, result) for result in node.results)
         return (private or self.shared) and self._matches(node, analysis, match)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,10 +29,6 @@ class TensorType:
     offset: Dim = 0
     dense: bool = True
     """Without gaps or overlaps, and at the start of its storage."""
-
-    @staticmethod
-    def scalar(dtype: torch.dtype, device: str) -> TensorType:
-        return TensorType(dtype, (), device, (), ())
 
 
 @dataclass(eq=False)
@@ -255,6 +251,14 @@ class Plan(Freezable):
 
 def samples_of(symbols: Mapping[str, SymbolInfo]) -> dict[str, int]:
     return {name: info.sample for name, info in symbols.items()}
+
+
+def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Each node, followed by those in its branches and loops."""
+    for node in nodes:
+        yield node
+        for body in node.subgraphs():
+            yield from with_bodies(body.nodes)
 
 
 def leaves(argument: Any) -> Iterator[Any]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -201,10 +201,7 @@ def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
 
 
 def numel(shape: Iterable[Dim]) -> Dim:
-    total: Dim = 1
-    for dim in shape:
-        total = total * dim
-    return total
+    return math.prod(shape)
 
 
 def split_constant(size: Size) -> tuple[Size, int]:
@@ -299,6 +296,15 @@ def symbols_of(*dims: object) -> set[str]:
                 for atom in atoms:
                     names |= {atom.name} if isinstance(atom, Symbol) else symbols_of(*atom.args)
     return names
+
+
+def calls_in(*dims: object) -> Iterator[Call]:
+    """At any depth."""
+    for dim in dims:
+        for atoms in dim.terms if isinstance(dim, Size) else ():
+            for call in (atom for atom in atoms if isinstance(atom, Call)):
+                yield call
+                yield from calls_in(*call.args)
 
 
 def substitute(dim: Any, values: Mapping[str, Any], call: Callable[..., Any] = apply) -> Any:

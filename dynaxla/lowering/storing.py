@@ -18,4 +18,4 @@ def stored(x: Value) -> Value:
 
 def fused_sum(terms: Value, along: Iterable[int]) -> Value:
     """One plain reduction, in whose loop the terms are computed, so that none is stored."""
-    return hlo.reduce_many([terms], [hlo.identity("add", terms.dtype)], along, operator.add)[0]
+    return hlo.reduce_with(terms, hlo.identity("add", terms.dtype), along, operator.add)

@@ -9,7 +9,6 @@ import functools
 import threading
 from collections.abc import Iterable
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ import torch
 from dynaxla import locks
 from dynaxla.compat import storages
 from dynaxla.compat.tensors import address_of
+from dynaxla.files import system_text
 
 slow_weights: ContextVar[dict[str, str] | None] = ContextVar("slow_weights", default=None)
 """While `explain` runs, it collects here what is done on every call to each weight, by name."""
@@ -45,11 +45,7 @@ class Sharing:
 
     @functools.cached_property
     def _private_mappings(self) -> list[tuple[int, int]]:
-        try:
-            lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
-        except OSError:
-            return []
-        fields = [line.split(maxsplit=5) for line in lines]
+        fields = [line.split(maxsplit=5) for line in system_text("/proc/self/maps").splitlines()]
         spans = [f[0].split("-") for f in fields if f[1].endswith("p") and f[4] != "0"]
         return [(int(start, 16), int(end, 16)) for start, end in spans]
 
