@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -32,8 +31,7 @@ _RECORDED_RUNS = 32
 _MAX_TRACE_EVENTS = 200_000
 
 clock = time.perf_counter
-# Never waited for. A forked child inherits the profile, so it must inherit this as it is.
-_only_one = threading.Lock()
+_only_one = locks.new()
 
 
 @torch.no_grad()
@@ -112,7 +110,8 @@ class Profiler:
             if from_now:
                 self._end_idling()
             events.listeners.remove(listener)
-            _only_one.release()
+            if _only_one.locked():  # A forked child finds it open.
+                _only_one.release()
 
     def _note_compilation(self, _graph: object) -> None:
         self.profile.compiled, self._idle_since = True, None

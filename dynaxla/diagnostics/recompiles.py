@@ -5,7 +5,8 @@ import threading
 import warnings
 from collections.abc import Hashable, Mapping
 
-from dynaxla.compat import dynamo, frame_hooks, observers
+from dynaxla.compat import dynamo, frame_hooks
+from dynaxla.compat.observers import recompiles_log
 from dynaxla.compiler import records
 from dynaxla.compiler.records import ExecutableRecord, GraphRecord, SegmentRecord, Variant
 from dynaxla.diagnostics import remedies, text
@@ -149,7 +150,7 @@ def note_executable(
     if cause := new.cause or (graph.trigger and f"a new guard set, after {graph.trigger}"):
         where = f"{graph.frame.file}:{graph.frame.line}"
         message = "dynaxla: %s %s (%s) in %.3f s, for %s"
-        observers.recompiles_log.debug(message, verb, name, where, new.seconds, cause)
+        recompiles_log.debug(message, verb, name, where, new.seconds, cause)
     unplanned = [old for old in list(record.executables) if not old.is_warm_up]
     compiled = [old.variant.sizing for old in unplanned if old.origin == "compiled"]
     exact_sizes = {sizing.exact for sizing in compiled}
