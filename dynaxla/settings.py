@@ -17,6 +17,8 @@ class Settings:
     matmul_precision: str = "ieee"
     """To what a float32 product may round its operands: ieee (not at all), tf32 or bf16."""
     convolution_precision: str = "ieee"
+    flushes_denormals: bool = False
+    """As after `torch.set_flush_denormal(True)` in the calling thread."""
     cpu_capability: str = torch.backends.cpu.get_cpu_capability()
     """Fixed for a process, as by ATEN_CPU_CAPABILITY. It decides how torch packs int4 weights."""
     fused_attention: bool = False

@@ -19,6 +19,7 @@ from dynaxla.devices import Device, forks, transfer
 from dynaxla.devices.transfer import BufferSpec
 from dynaxla.errors import CompilationError
 from dynaxla.ir.plan import Sizing
+from dynaxla.kernels.float_mode import is_flushing
 from dynaxla.lowering.table import PORTABLE
 from dynaxla.settings import Settings
 
@@ -48,7 +49,7 @@ class Bundle:
 
     def __init__(self, contents: store.Contents) -> None:
         self.signature, self._programs, self._weights = contents
-        self._executables = BuiltOnce[tuple[str, int]]()
+        self._executables = BuiltOnce[tuple[str, Device]]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has weights of its own, and compiles again."""
@@ -118,7 +119,7 @@ class Bundle:
                 "start processes with the 'spawn' method"
             )
         signature, threads = self.signature, torch.get_num_threads()
-        device = devices.native(targets.HOST, threads)
+        device = devices.native(targets.HOST, threads, is_flushing())
         buffers = [
             self._operand(o, inputs, sizes, capacities, device) for o in signature["operands"]
         ]
@@ -130,13 +131,13 @@ class Bundle:
         }
         outputs = [functools.partial(_result, specs[n], sizes, device) for n in range(len(specs))]
         build = functools.partial(self._compile, program, device, threads)
-        return self._executables.run((program["file"], threads), build, buffers, outputs)
+        return self._executables.run((program["file"], device), build, buffers, outputs)
 
     def _compile(self, program: Mapping[str, Any], device: Device, threads: int) -> Executable:
         file, variant = program["file"], Variant(Sizing(), threads, Settings())
         try:
             text = stablehlo.from_portable(self._programs[file])
-            loaded = xla.compile_module(device.handle, text, _TARGET.flags(variant.settings))
+            loaded = device.compile(text, _TARGET.flags(variant.settings))
         except Exception as error:
             raise CompilationError(f"XLA could not compile {file}\n{error}") from error
         events.count("xla_compiles")

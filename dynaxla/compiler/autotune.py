@@ -11,7 +11,6 @@ import torch
 from dynaxla import hlo
 from dynaxla.cache import entry, keys
 from dynaxla.cache.entry import Entry, Header
-from dynaxla.compat import xla
 from dynaxla.compiler.disk import Disk
 from dynaxla.compiler.executables import Executable
 from dynaxla.devices import Device
@@ -99,5 +98,5 @@ class Autotuner:
             module = hlo.Module("candidate", builder.main)
         flags = self.target.flags_for(module, dict(self.flags))
         library.provide(module.kernels)
-        loaded = xla.compile_module(self.device.handle, module.text, flags)
+        loaded = self.device.compile(module.text, flags)
         return Executable(module.name, self.device, loaded)

@@ -12,16 +12,21 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from dynaxla import pacing
 from dynaxla.compat.affinity import on_all_places
 from dynaxla.devices import forks
 from dynaxla.errors import DynaxlaWarning
+from dynaxla.kernels.float_mode import is_flushing
 
 
 class _Job(NamedTuple):
     work: Callable[[], object]
     context: contextvars.Context
     """torch keeps its settings there."""
+    flushes_denormals: bool
+    """Constants are computed as in the thread that asked."""
     ended: Callable[[], object]
 
 
@@ -56,7 +61,7 @@ def submit(work: Callable[[], object], ended: Callable[[], object] = lambda: Non
     with _changed:
         if _is_closed:
             return
-        _jobs.append(_Job(work, contextvars.copy_context(), ended))
+        _jobs.append(_Job(work, contextvars.copy_context(), is_flushing(), ended))
         if _worker is None or not _worker.is_alive():
             # A daemon, or Python would work off the whole queue before it runs `_close`.
             _worker = threading.Thread(target=_work, name="dynaxla compiler", daemon=True)
@@ -81,6 +86,7 @@ def _next_job() -> _Job | None:
 def _work() -> None:
     pacing.take_turns()
     while job := _next_job():
+        torch.set_flush_denormal(job.flushes_denormals)
         job.context.run(job.work)
         job.ended()
 

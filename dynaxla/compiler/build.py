@@ -109,7 +109,8 @@ class ExecutableBuilder:
         return loaded, module.checks
 
     def _device(self, variant: Variant) -> Device:
-        return devices.for_target(self.target, self.segment.device, variant.threads)
+        flushes = variant.settings.flushes_denormals
+        return devices.for_target(self.target, self.segment.device, variant.threads, flushes)
 
     def _machine(self, variant: Variant, device: Device) -> dict[str, str]:
         return device.key_parts() | {"threads": str(variant.threads)}
@@ -135,7 +136,7 @@ class ExecutableBuilder:
         segment, flags = self.segment, self.target.flags_for(module, self._flags(variant))
         library.provide(module.kernels)
         try:
-            loaded = xla.compile_module(device.handle, module.text, flags)
+            loaded = device.compile(module.text, flags)
         except Exception as error:
             if refused := [name for name, _ in self.options.xla_flags if name in str(error)]:
                 raise OptionError(f"XLA refuses {refused[0]} in 'xla_flags': {error}") from None

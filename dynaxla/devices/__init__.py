@@ -19,17 +19,19 @@ _lock = locks.new()
 _cpu, _cuda, _remote = map(functools.cache, (CPUDevice, CUDADevice, RemoteDevice))
 
 
-def native(home: str, threads: int) -> Device:
+def native(home: str, threads: int, flushes_denormals: bool = False) -> Device:
     """The device that executes where the tensors live. `home` is torch's name for that."""
     forks.note_xla_started()
     with _lock:
-        return _cpu(threads) if home == targets.HOST else _cuda(home)
+        return _cpu(threads, flushes_denormals) if home == targets.HOST else _cuda(home)
 
 
-def for_target(target: targets.Target, home: str, threads: int) -> Device:
+def for_target(
+    target: targets.Target, home: str, threads: int, flushes_denormals: bool = False
+) -> Device:
     """The device that runs this target's code, for tensors that live on `home`."""
     if not isinstance(target, Remote):
-        return native(home, threads)
+        return native(home, threads, flushes_denormals)
     forks.note_xla_started()
     with _lock:
         return _remote(target.platform, target.first, target.mesh)

@@ -1,8 +1,8 @@
 """What every device does: hold a client, take tensors in, run executables, give tensors back."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 
@@ -48,6 +48,9 @@ class Device:
         kind = dict.fromkeys([client.platform, self.handle.device_kind, client.platform_version])
         parts = {"jaxlib": serialized.JAXLIB_VERSION, "device": " ".join(" ".join(kind).split())}
         return parts | self.machine_parts()
+
+    def compile(self, text: str, flags: Mapping[str, Any]) -> xla.LoadedExecutable:
+        return xla.compile_module(self.handle, text, flags)
 
     def put(self, tensor: torch.Tensor, sharding: Sharding = ()) -> xla.Buffer:
         """`tensor` is dense. The buffer may share its memory, and XLA never writes to that."""

@@ -51,8 +51,8 @@ def difference(got: Any, want: Any, scale: float = 0.0) -> str:
         return f"XLA gives {got.dtype}{list(got.shape)}, eager {want.dtype}{list(want.shape)}"
     if _is_inexact(want):
         tolerance = _TOLERANCES.get(want.dtype.to_real(), _COARSEST_TOLERANCE)
-        # XLA flushes denormal results, which shows only once something has scaled them up.
-        floor = max(tolerance * max(scale, _magnitude(want)), torch.finfo(want.dtype).tiny)
+        # Denormals are as far apart as the smallest normal numbers.
+        floor = tolerance * max(scale, _magnitude(want), torch.finfo(want.dtype).tiny)
         wrong = ~torch.isclose(_widened(got), _widened(want), tolerance, floor, equal_nan=True)
     else:
         wrong = got != want

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 
 from dynaxla import devices, hlo, targets
-from dynaxla.compat import xla
 from dynaxla.compiler.executables import Executable
 from dynaxla.compiler.once import BuiltOnce
 from dynaxla.devices import Device, forks, transfer
@@ -15,6 +14,7 @@ from dynaxla.devices.transfer import BufferSpec
 from dynaxla.errors import DynaxlaError
 from dynaxla.interop.functions import Function
 from dynaxla.interop.tracing import ArrayType, Trace
+from dynaxla.kernels.float_mode import is_flushing
 from dynaxla.lowering.promotion import HLO_TYPES
 from dynaxla.settings import Settings
 
@@ -35,7 +35,7 @@ def _compile(trace: Trace, types: Sequence[ArrayType], device: Device) -> Execut
         main.results = trace.emit([main.add_argument(t.shape, HLO_TYPES[t.dtype]) for t in types])
         module = hlo.Module("from_jax", main)
     flags = target.flags(Settings()) | target.foreign_flags
-    return Executable(module.name, device, xla.compile_module(device.handle, module.text, flags))
+    return Executable(module.name, device, device.compile(module.text, flags))
 
 
 def run(function: Function, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -45,7 +45,8 @@ def run(function: Function, operands: Sequence[torch.Tensor]) -> list[torch.Tens
             "had started; start processes with the 'spawn' method"
         )
     types, home = tuple(map(ArrayType.of, operands)), device_of(operands)
-    trace, device = function.trace(types), devices.native(home, torch.get_num_threads())
+    trace = function.trace(types)
+    device = devices.native(home, torch.get_num_threads(), is_flushing())
     buffers = [transfer.to_xla(BufferSpec.dense(x), device)(x.detach().to(home)) for x in operands]
     build = functools.partial(_compile, trace, types, device)
     outputs = [device.get] * len(trace.results)

@@ -9,4 +9,5 @@ thread runs a task changes no bit of the result.
     attention/              forward and backward
     code, vectors           what kernels are written in
     handler, library        sharing tasks among XLA's threads; compiling and loading
+    float_mode              keeping denormals in those threads
 """

@@ -34,17 +34,17 @@ def _is_set(at: Pointer) -> Value:
     return Int(at.code, at.code.ptrtoint(at.value, i64)) > 0
 
 
-def _look(at: Pointer) -> Int:
+def look(at: Pointer) -> Int:
     return Int(at.code, at.code.load_atomic(at.value, "acquire", 8, typ=i64))
 
 
-def _count_up(at: Pointer, amount: Value) -> Int:
+def count_up(at: Pointer, amount: Value) -> Int:
     """Returns the count before."""
     return Int(at.code, at.code.atomic_rmw("add", at.value, amount, "acq_rel"))
 
 
 def _release(job: Pointer) -> None:
-    with job.code.if_then(_count_up(job + _HOLDERS, i64(-1)).equals(1)):
+    with job.code.if_then(count_up(job + _HOLDERS, i64(-1)).equals(1)):
         job.code.external("free", void, job.value)
 
 
@@ -54,14 +54,14 @@ def _worker(module: ir.Module, run_task: ir.Function) -> ir.Function:
     code.function.attributes.add("noinline")
     [job] = code.arguments
     tasks, threads = _number(job + _TASKS), _number(job + _THREADS)
-    with code.while_(lambda: _look(job + _TAKEN) < tasks):
-        left = tasks - code.minimum(_look(job + _TAKEN), tasks)
+    with code.while_(lambda: look(job + _TAKEN) < tasks):
+        left = tasks - code.minimum(look(job + _TAKEN), tasks)
         share = left // (threads * 2) + 1
-        first = code.minimum(_count_up(job + _TAKEN, share.value), tasks)
+        first = code.minimum(count_up(job + _TAKEN, share.value), tasks)
         stop = code.minimum(first + share, tasks)
         with code.loop(first, stop) as task:
             code.call(run_task, [(job + _BUFFERS).value, task.value])
-        _count_up(job + _FINISHED, (stop - first).value)
+        count_up(job + _FINISHED, (stop - first).value)
     code.ret_void()
     return code.function
 
@@ -85,7 +85,7 @@ def _call_xla(frame: Pointer, name: str, result: ir.Type, *arguments: Value) -> 
     return code.call(function, [request.value])
 
 
-def _try_pool(frame: Pointer, name: str, *arguments: Value) -> Value:
+def try_pool(frame: Pointer, name: str, *arguments: Value) -> Value:
     """Whether it failed, as where XLA has no thread pool. The calling thread then does it all."""
     context = _follow(_field(frame, ffi.CallFrame, "context"))
     error = Pointer(frame.code, _call_xla(frame, name, address, context.value, *arguments))
@@ -95,7 +95,7 @@ def _try_pool(frame: Pointer, name: str, *arguments: Value) -> Value:
     return has_failed
 
 
-def _answer_metadata(frame: Pointer) -> None:
+def answer_metadata(frame: Pointer) -> None:
     """XLA calls a handler once without buffers, to ask for its version."""
     code, version = frame.code, ffi.version()
     assert version is not None
@@ -134,14 +134,14 @@ def add_handler(module: ir.Module, run_task: ir.Function, buffer_count: int) -> 
     helper = _helper(module, work)
     code = Code(module, "handler", address, address)
     [frame] = code.arguments
-    _answer_metadata(frame)
+    answer_metadata(frame)
     buffers = _gather_buffers(frame, buffer_count)
     tasks = _number(_follow(buffers))
     wanted = code.minimum(_number(_follow(buffers) + 8), tasks)
 
     pool, heap = Variable(code, i64(1)), Variable(code, address(None))
     with code.if_then(wanted > 1):
-        _try_pool(frame, "count_threads", pool.slot.value)
+        try_pool(frame, "count_threads", pool.slot.value)
     threads = code.minimum(Int(code, pool.value), wanted)
     with code.if_then(threads > 1):
         heap.value = code.external("calloc", address, i64(1), i64(_BUFFERS + 8 * buffer_count))
@@ -154,11 +154,11 @@ def add_handler(module: ir.Module, run_task: ir.Function, buffer_count: int) -> 
     for offset, number in ((_HOLDERS, threads), (_TASKS, tasks), (_THREADS, threads)):
         (job + offset).store(number.value)
     (job + _BUFFERS).store(buffers.load(buffer_count))
-    with code.loop(1, threads), code.if_then(_try_pool(frame, "schedule", helper, job.value)):
+    with code.loop(1, threads), code.if_then(try_pool(frame, "schedule", helper, job.value)):
         _release(job)
     code.call(work, [job.value])
     spins = Variable(code, i64(0))
-    with code.while_(lambda: _look(job + _FINISHED) < tasks):
+    with code.while_(lambda: look(job + _FINISHED) < tasks):
         spins.value = code.add(spins.value, i64(1))
         with code.if_then(Int(code, spins.value) > _SPINS):
             code.external("sched_yield", i32)

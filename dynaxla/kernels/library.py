@@ -81,8 +81,11 @@ def generate(kernel: Kernel) -> bytes:
     kernel.write_task(code, task, _filled(kernel.sizes_type, numbers), *buffers)
     code.ret_void()
     add_handler(module, code.function, count)
+    return compile_ir(module, kernel.tile.architecture, kernel.features)
 
-    machine = _machine(kernel.tile.architecture, kernel.features)
+
+def compile_ir(module: ir.Module, architecture: str, features: Iterable[str]) -> bytes:
+    machine = _machine(architecture, features)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     # A context of our own leaves nothing behind in the one that Numba uses.
     with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:

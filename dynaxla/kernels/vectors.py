@@ -9,7 +9,8 @@ from dynaxla.kernels.code import Code, Int, Value, Variable, f32, i32, like, zer
 _ROUNDER = 1.5 * 2**23
 # In two parts, of which the first has so few bits that its multiples are exact.
 _LOG_2 = 0.693359375, math.log(2) - 0.693359375
-_LOG_SMALLEST_NORMAL = -87.33
+# Here the power of two has an exponent of all zero bits, and so is zero.
+_LOWEST_OF_EXP = -88.0
 
 
 def _bits(lanes: int) -> Iterator[int]:
@@ -64,8 +65,12 @@ def largest_lane(code: Code, vector: Value) -> Value:
 
 
 def exp(code: Code, x: Value) -> Value:
-    """For `x` below 88. It keeps NaN, and gives zero in place of a denormal."""
+    """For `x` below 88. It keeps NaN, and is zero below -87.7, as in ATen's attention.
+
+    Denormal weights would make the product that follows very slow on some processors.
+    """
     constant, words = x.type, like(x, i32)
+    x = larger(code, x, constant(_LOWEST_OF_EXP))
     rounded = code.multiply_add(x, constant(1 / math.log(2)), constant(_ROUNDER))
     twos, rest = code.fsub(rounded, constant(_ROUNDER)), x
     for part in _LOG_2:
@@ -74,9 +79,7 @@ def exp(code: Code, x: Value) -> Value:
     for power in reversed(range(7)):
         series = code.multiply_add(series, rest, constant(1 / math.factorial(power)))
     exponent = code.shl(code.add(code.bitcast(rounded, words), words(127)), words(23))
-    result = code.fmul(series, code.bitcast(exponent, constant))
-    is_tiny = code.fcmp_ordered("<", x, constant(_LOG_SMALLEST_NORMAL))
-    return code.select(is_tiny, constant(0.0), result)
+    return code.fmul(series, code.bitcast(exponent, constant))
 
 
 def outer_products(

@@ -15,6 +15,7 @@ from dynaxla.hlo import Value
 from dynaxla.lowering.numerics import bits_of, in_double, opaque, polynomial
 
 _MANTISSA_BITS = {hlo.f32: 23, hlo.f64: 52}
+_SMALLEST_NORMAL = {hlo.f32: 2.0**-126, hlo.f64: 2.0**-1022}
 
 
 def fitted(function: Callable[[float], float], end: float, degree: int) -> list[float]:
@@ -86,7 +87,7 @@ def atanh(x: Value) -> Value:
 
 
 def asin(x: Value) -> Value:
-    """XLA halves its operand on the way, which flushes the smallest ones to zero."""
+    """XLA halves its operand on the way, which loses the last bit of the smallest ones."""
     return hlo.where(hlo.absolute(x) < 1e-9, x, hlo.elementwise("chlo.asin", x))
 
 
@@ -97,17 +98,24 @@ def atan(x: Value) -> Value:
     return hlo.atan2(x, hlo.where(hlo.is_nan(x), x, 1))
 
 
-def _exponent_and_mantissa(x: Value) -> tuple[Value, Value]:
-    """Of a positive normal number, as floats, with the mantissa between √½ and √2."""
-    shift, bits = _MANTISSA_BITS[x.dtype], bits_of(x)
+def normalized_bits(x: Value) -> tuple[Value, Value]:
+    """The bits of `x`, scaled up if it is a denormal, and by how many powers of two."""
+    shift, is_denormal = _MANTISSA_BITS[x.dtype], hlo.absolute(x) < _SMALLEST_NORMAL[x.dtype]
+    bits = bits_of(hlo.where(is_denormal, x * 2.0**shift, x))
+    return bits, hlo.where(is_denormal, hlo.as_value(shift, bits.dtype), 0)
+
+
+def exponent_and_mantissa(x: Value) -> tuple[Value, Value]:
+    """Of a positive number, as floats, with the mantissa between √½ and √2."""
+    shift, (bits, raised) = _MANTISSA_BITS[x.dtype], normalized_bits(x)
     exponent = (bits - bits_of(hlo.as_value(math.sqrt(0.5), x.dtype))) >> shift
     mantissa = hlo.bitcast(bits - (exponent << shift), x.dtype)
-    return hlo.convert(hlo.convert(exponent, hlo.i32), x.dtype), mantissa
+    return hlo.convert(hlo.convert(exponent - raised, hlo.i32), x.dtype), mantissa
 
 
 def _log_by_parts(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     """`combine` gets the exponent and the natural logarithm of the mantissa."""
-    exponent, mantissa = _exponent_and_mantissa(x)
+    exponent, mantissa = exponent_and_mantissa(x)
     is_ordinary = (x > 0) & (x < math.inf)
     logarithm = hlo.log(hlo.where(is_ordinary, mantissa, x))
     return combine(hlo.where(is_ordinary, exponent, 0), logarithm)
@@ -153,4 +161,8 @@ def erfc(x: Value) -> Value:
     if x.dtype is hlo.f32:
         return in_double(lambda wide: hlo.elementwise("chlo.erfc", wide))(x)
     correction = hlo.where((x >= 1) & (x < 30), 1 - _error_of_square(x), 1)
-    return hlo.where(x < 1, 1 - hlo.erf(x), hlo.elementwise("chlo.erfc", x) * correction)
+    # XLA's gives zero for a denormal result. So far out, the asymptotic series is exact enough.
+    series = polynomial(-0.5 / (x * x), [math.prod(range(1, 2 * k, 2)) for k in range(7)])
+    farthest = hlo.exp(-hlo.minimum(x * x, 1e4)) * (series / (x * math.sqrt(math.pi)))
+    far = hlo.where(x > 26.5, farthest, hlo.elementwise("chlo.erfc", x))
+    return hlo.where(x < 1, 1 - hlo.erf(x), far * correction)

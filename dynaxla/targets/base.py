@@ -12,11 +12,12 @@ from dynaxla.compat.tensors import fills_uninitialized
 from dynaxla.errors import Unsupported, require
 from dynaxla.ir.plan import Node, Plan, Segment, Sizing, SymbolInfo, TensorType
 from dynaxla.ir.sizes import Shape
+from dynaxla.kernels.float_mode import is_flushing
 from dynaxla.lowering import segment as lowering
 from dynaxla.lowering.promotion import HLO_TYPES
 from dynaxla.settings import Settings
 
-Unguarded = tuple[bool, str, str]
+Unguarded = tuple[bool, bool, str, str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +64,8 @@ class Target:
     """Whether its results become tensors without a copy, which passes/growing.py builds on."""
     needs_shape_corrections: ClassVar[bool] = False
     """Whether ATen's kernels here differ from tracing as frontend/shape_corrections.py lists."""
+    has_float_mode: ClassVar[bool] = False
+    """Whether its code follows `torch.set_flush_denormal`."""
 
     def flags(self, settings: Settings) -> dict[str, Any]:
         # Otherwise XLA skips the rounding to bfloat16 between ops.
@@ -78,13 +81,14 @@ class Target:
 
     def unguarded(self) -> Unguarded:
         """The settings that Dynamo does not guard, which are read on every call."""
-        return fills_uninitialized(), *self.precisions()
+        return fills_uninitialized(), self.has_float_mode and is_flushing(), *self.precisions()
 
     def settings(self, traced: Settings, unguarded: Unguarded) -> Settings:
-        fills, matmul, convolution = unguarded
+        fills, flushes, matmul, convolution = unguarded
         return dataclasses.replace(
             traced,
             fills_uninitialized=traced.deterministic and fills,
+            flushes_denormals=flushes,
             matmul_precision=matmul.replace("none", "ieee"),
             convolution_precision=convolution.replace("none", "ieee"),
         )

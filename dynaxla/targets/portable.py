@@ -1,9 +1,10 @@
-"""Plain StableHLO, as bundles hold it: no target's own rules, and no target's own passes."""
+"""Plain StableHLO, as bundles hold it: no target's own rules, and no custom calls."""
 
 from typing import Any
 
 from dynaxla.settings import Settings
 from dynaxla.targets.base import Target
+from dynaxla.targets.cpu import denormals
 from dynaxla.targets.cpu.target import CPU
 
 
@@ -11,7 +12,7 @@ class Portable(CPU):
     """Where dynaxla itself runs such a program, it does so on the CPU."""
 
     name = rules = "portable"
-    hlo_passes = Target.hlo_passes
+    hlo_passes = (*Target.hlo_passes, denormals.hide_constants, denormals.scale_functions)
 
     def flags(self, settings: Settings) -> dict[str, Any]:
         # A portable program neither splits its long reductions nor puts barriers around its dots.

@@ -17,6 +17,8 @@ def step(x, w):
     # LAPACK must be initialized even in a process that lowers nothing.
     # So must a kernel of ours be loaded, from the entry alone.
     wide = torch.nn.functional.linear(x.repeat(1, 32), LAYER).mean()
+    # And denormals must be kept.
+    wide = wide * ((w.detach() * 1e-39).sum() > 0)
     return (x @ w).tanh().sum() * wide + torch.det(w + torch.eye(4))
 
 def work():

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import dynaxla
 from dynaxla.compat import ffi
-from dynaxla.kernels import library
+from dynaxla.kernels import float_mode, library
 from tests.helpers import (
     check,
     latest_executable,
@@ -25,7 +25,8 @@ pytestmark = pytest.mark.skipif(not library.tiles.runnable(), reason="this CPU h
 
 def kernels_called():
     text = latest_executable().hlo_modules()[0].to_string()
-    return re.findall(r'custom_call_target="(dynaxla_\w+)"', text)
+    names = re.findall(r'custom_call_target="(dynaxla_\w+)"', text)
+    return [name for name in names if name != float_mode.ON_CALLER]
 
 
 def small_integers(*shape, dtype=torch.float32):
@@ -66,6 +67,7 @@ def test_each_format_is_read_by_a_kernel_and_equal_layers_share_one():
 @pytest.mark.parametrize("reason", ["option", "device", "unknown interface", "no tile"])
 def test_plain_stablehlo_remains(reason, monkeypatch):
     if reason == "unknown interface":
+        float_mode.register()  # Its answer is kept, for later tests too.
         monkeypatch.setattr(ffi, "version", lambda: None)
     if reason == "no tile":
         monkeypatch.setattr(library.tiles, "host_features", frozenset)

@@ -59,19 +59,21 @@ def whole_range(dtype, count=4000):
     parts += [between(math.log(info.tiny), overflow).exp(), between(-12, 12).exp()]
     parts += [1 + between(-37, 0).exp(), 1 - between(-37, 0).exp()]
     parts += [between(overflow - 1, overflow + 1), between(0, 1e4).round() * (math.pi / 2)]
-    edges = [0, 1, info.tiny, info.max, math.inf, math.nan]
+    lowest, normal = math.log(info.tiny * info.eps) - 1, math.log(info.tiny)
+    parts += [between(lowest, normal), between(lowest, normal).exp()]
+    edges = [0, 1, info.tiny * info.eps, info.tiny, info.max, math.inf, math.nan]
     x = torch.cat([*parts, torch.tensor(edges, dtype=torch.float64)]).to(dtype)
     return torch.cat([x, -x])
 
 
 def worst_ulps(got, want):
-    """Denormal results count as zero, which XLA:CPU makes of them."""
     info = torch.finfo(want.dtype)
-    spacing = torch.frexp(want).exponent.double().sub(1).exp2() * info.eps
+    spacing = (
+        torch.frexp(want.abs().clamp(min=info.tiny)).exponent.double().sub(1).exp2() * info.eps
+    )
     error = ((got.double() - want.double()).abs() / spacing).nan_to_num(math.inf)
     is_equal = (got == want) & (got.signbit() == want.signbit()) | got.isnan() & want.isnan()
-    is_flushed = (got.abs() <= info.tiny) & (want.abs() <= info.tiny) & (got != want)
-    return error.masked_fill(is_equal | is_flushed, 0).max().item()
+    return error.masked_fill(is_equal, 0).max().item()
 
 
 def reference(function, x):

@@ -142,14 +142,6 @@ def test_a_small_loop_may_hold_a_barrier():
     assert got.tolist() == [3, 1, 4, 0, 2]
 
 
-def test_denormals_are_flushed_in_arithmetic_but_survive_a_copy():
-    """A difference from eager that the manual lists."""
-    x = torch.tensor([1e-40, 1.0])
-    doubled, flipped = on_xla(lambda x: (x * 2, x.flip(0)))(x)
-    assert doubled.tolist() == [0, 2]
-    assert torch.equal(flipped, x.flip(0))
-
-
 def test_a_fill_value_that_overflows_raises_as_in_eager():
     fill = on_xla(lambda x: x.masked_fill(x > 0, -1e9), fallback="allow")
     with pytest.raises(RuntimeError, match="without overflow"):

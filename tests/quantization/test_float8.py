@@ -20,8 +20,7 @@ def assert_equal(got, want):
 def test_casts_round_and_overflow_as_in_eager():
     ties = torch.arange(1 << 16).to(torch.int16).view(torch.bfloat16).float()
     x = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0)])
-    # Code 0 of e8m0fnu is a denormal in float32.
-    codes = torch.arange(1, 256).to(torch.uint8)
+    codes = torch.arange(256).to(torch.uint8)
 
     def casts(x, codes):
         results = [x.to(dtype) for dtype in FLOAT8]

@@ -69,11 +69,10 @@ def reproduces(folder, message):
     return script.read_text()
 
 
-def test_a_divergence_gives_a_script_of_one_op(tmp_path):
-    """XLA flushes denormals, so this needs no planted fault."""
+def test_a_divergence_gives_a_script_of_one_op(wrong_cos, tmp_path):
     with pytest.raises(dynaxla.VerificationError, match="This script reproduces it"):
-        on_xla(lambda x: (x * 1e30).sqrt(), verify=True, repro_dir=tmp_path)(torch.tensor([1e-40]))
-    assert "sqrt.default" not in reproduces(tmp_path, r"diverges from eager in aten\.mul")
+        on_xla(lambda x: x.cos().sqrt(), verify=True, repro_dir=tmp_path)(torch.rand(3))
+    assert "sqrt.default" not in reproduces(tmp_path, r"diverges from eager in aten\.cos")
 
 
 def test_a_script_keeps_the_padding(wrong_cos, tmp_path):

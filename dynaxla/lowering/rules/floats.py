@@ -12,6 +12,7 @@ from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.numerics import bits_of, in_double
 from dynaxla.lowering.promotion import TORCH_TYPES, cast
 from dynaxla.lowering.table import Op, pointwise, rule
+from dynaxla.lowering.transcendental import normalized_bits
 
 
 @pointwise(aten.signbit.default, computes_in="operands")
@@ -34,10 +35,11 @@ def next_after(x: Value, towards: Value) -> Value:
 def split_exponent(op: Op, x: Value) -> tuple[Value, Value]:
     x = hlo.widen(x)
     precision, half = (23, 126) if x.dtype is hlo.f32 else (52, 1022)
-    exponent = ((bits_of(x) >> precision) & (2 * half + 3)) - half
-    mantissa = hlo.bitcast(bits_of(x) - (exponent << precision), x.dtype)
+    bits, raised = normalized_bits(x)
+    exponent = ((bits >> precision) & (2 * half + 3)) - half
+    mantissa = hlo.bitcast(bits - (exponent << precision), x.dtype)
     ordinary = hlo.is_finite(x) & hlo.ne(x, 0)
-    return hlo.where(ordinary, mantissa, x), hlo.where(ordinary, exponent, 0)
+    return hlo.where(ordinary, mantissa, x), hlo.where(ordinary, exponent - raised, 0)
 
 
 @rule(aten.ldexp.Tensor)

@@ -14,6 +14,7 @@ from dynaxla.settings import Settings
 from dynaxla.targets.base import CostModel, Target
 from dynaxla.targets.cpu import (
     delegation,
+    denormals,
     folding,
     fusion,
     narrow,
@@ -54,6 +55,8 @@ class CPU(Target):
     cost_model = CostModel(flops=100e9, weight_bytes=10e9, activation_bytes=30e9)
     hlo_passes: Sequence[Callable[[Block], None]] = (
         *Target.hlo_passes,
+        denormals.hide_constants,
+        denormals.extend_functions,
         folding.keep_heavy_constants,
         fusion.store_shared_values,
         narrow.move_as_integers,
@@ -67,10 +70,11 @@ class CPU(Target):
         "xla_disable_hlo_passes": "cse_barrier_expander,small-while-loop-hoisting",
         _YNNPACK_FUSION: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
     }
-    takes_flat_buffers = True
+    takes_flat_buffers = has_float_mode = True
 
     def flags(self, settings: Settings) -> dict[str, Any]:
-        return super().flags(settings) | _FLAGS
+        # It tells LLVM what the threads do, and sets no mode itself.
+        return super().flags(settings) | _FLAGS | {"xla_cpu_ftz": settings.flushes_denormals}
 
     def flags_for(self, module: hlo.Module, flags: dict[str, Any]) -> dict[str, Any]:
         """Have YNNPACK take each dot by itself if one is bfloat16 or int8, or XLA would widen it.
