@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import compute_overlapping_tensors
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from dynaxla.compat import trace_time
 
@@ -32,47 +32,42 @@ def _overlap(views: Sequence[torch.Tensor]) -> bool:
     return may_meet and bool(compute_overlapping_tensors(list(views), symbolic=False))
 
 
-def _overlaps(tensors: Sequence[torch.Tensor], written: Collection[int]) -> list[Hashable]:
-    """The place of each tensor in a written storage of which some views overlap."""
+def _overlaps(tensors: Sequence[torch.Tensor], written: int) -> list[Hashable]:
+    """The place of each tensor in a written storage of which some views overlap.
+
+    The first `written` tensors are the written ones.
+    """
     groups = defaultdict(list)
     for position, address in enumerate(map(_address, tensors)):
         groups[address].append(position)
     return [
         (position, group[0], x.storage_offset(), x._base is not None and x._base.shape)
         for group in groups.values()
-        if len(group) > 1 and any(position in written for position in group)
+        if len(group) > 1 and group[0] < written
         if _overlap([tensors[position] for position in group])
         for position in group
         for x in [tensors[position]]
     ]
 
 
-def _is_weight(node: Node) -> bool:
-    source = getattr(node, "_dynamo_source", None)
-    return source is not None and "._parameters[" in source.name
-
-
-def guard(module: GraphModule, written: Collection[Node], fixed: Collection[Node]) -> None:
-    """`written` and `fixed` are placeholders. The graph holds the storage offsets of `fixed`."""
-    # Every call pays for each tensor, so a module's weights are assumed to stay apart.
-    inputs = module.graph.find_nodes(op="placeholder")
-    inputs = [node for node in inputs if node in written or not _is_weight(node)]
-    nodes, read, tensors = trace_time.tensor_reader(inputs)
+def guard(inputs: Sequence[Node], written: Collection[Node], fixed: Collection[Node]) -> None:
+    """`written` and `fixed` are among `inputs`. The graph holds the storage offsets of `fixed`."""
+    nodes, read, tensors = trace_time.tensor_reader(sorted(inputs, key=lambda x: x not in written))
     if not fixed and len(nodes) < 2:
         return
-    are_written = {position for position, node in enumerate(nodes) if node in written}
+    count = sum(node in written for node in nodes)
     are_fixed = [position for position, node in enumerate(nodes) if node in fixed]
 
     def places(given: Sequence[torch.Tensor]) -> Any:
-        return _overlaps(given, are_written), [given[i].storage_offset() for i in are_fixed]
+        return _overlaps(given, count), [given[i].storage_offset() for i in are_fixed]
 
     traced = places(tensors)
-    count, accepts_separate = len(nodes), traced == ([], [])
+    accepts_separate = traced == ([], [])
 
     def holds(local: Any, scope: Any) -> bool:
         given = read(local, scope)
-        if accepts_separate and len(set(map(_address, given))) == count:
-            return True
+        if accepts_separate and len(changed := set(map(_address, given[:count]))) == count:
+            return changed.isdisjoint(map(_address, given[count:])) or places(given) == traced
         return places(given) == traced
 
     trace_time.add_frame_guard(holds, "inputs overlap a written one as they did")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
+from torch._dynamo.guards import GuardBuilder, PyExprCSEPass, _get_closure_vars, install_guard
 from torch._dynamo.source import (
     GlobalSource,
     GlobalStateSource,
@@ -17,20 +17,25 @@ from torch._dynamo.source import (
 )
 from torch._dynamo.symbolic_convert import tls
 from torch._guards import Guard, GuardSource
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from dynaxla.compat.tensors import has_memory
 
 
-def _reader(sources: Iterable[Any]) -> Callable[[Any, Any], tuple[Any, ...]]:
-    """From a frame's locals and globals to the objects that these sources of Dynamo's name."""
-    listed = "".join(f"{source.name}, " for source in sources)
-    return eval(f"lambda L, G: ({listed})", dict(_get_closure_vars()))
+def _reader(paths: Iterable[str], **known: Any) -> Callable[[Any, Any], tuple[Any, ...]]:
+    """From a frame's locals and globals to the objects that Dynamo's sources name by `paths`."""
+    listed = "".join(f"{path}, " for path in paths)
+    # The paths to a model's weights have most of their steps in common.
+    (shared := PyExprCSEPass()).count([f"({listed})"])
+    steps, result = shared.replace(f"({listed})")
+    scope = {**_get_closure_vars(), **known}
+    exec("\n    ".join(["def read(L, G):", *steps, f"return {result}"]), scope)
+    return scope["read"]
 
 
 def value_at(tracer: Any, source: Any) -> Any:
     """The object that one of Dynamo's sources names in the call being traced."""
-    return _reader([source])(tracer.output.local_scope, tracer.output.global_scope)[0]
+    return _reader([source.name])(tracer.output.local_scope, tracer.output.global_scope)[0]
 
 
 def _guard_identity(variable: Any) -> None:
@@ -130,7 +135,7 @@ def add_size_guard(sizes: Sequence[Any], holds: Callable[..., bool], text: str) 
     symbols = list(set().union(*(expression.free_symbols for expression in expressions)))
     if not all(known.get(symbol) for symbol in symbols):
         return
-    read = _reader(known[symbol][0] for symbol in symbols)
+    read = _reader(known[symbol][0].name for symbol in symbols)
 
     @functools.lru_cache(maxsize=1024)
     def holds_for(values: tuple[int, ...]) -> bool:
@@ -140,26 +145,41 @@ def add_size_guard(sizes: Sequence[Any], holds: Callable[..., bool], text: str) 
     add_frame_guard(lambda local, scope: holds_for(read(local, scope)), text)
 
 
+def _is_in_memory(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and has_memory(value)
+
+
+def _is_in_frame(argument: Any) -> bool:
+    source = argument.is_tensor and argument.source
+    is_passed = source and not is_constant_source(source)
+    return bool(is_passed) and source.guard_source is not GuardSource.SYNTHETIC_LOCAL
+
+
 def tensor_reader(
-    placeholders: Sequence[Node],
+    inputs: Sequence[Node],
 ) -> tuple[list[Node], Callable[[Any, Any], Sequence[torch.Tensor]], Sequence[torch.Tensor]]:
-    """The plain tensors among Dynamo's inputs, how a frame guard reads them, and their values now.
+    """Dynamo's inputs that have memory, how a frame guard reads them, and their values now.
 
     There are none without Dynamo, nor under torch's precompile, which cannot store such a guard.
     """
     output = getattr(getattr(tls, "current_tx", None), "output", None)
     if output is None or output.package is not None:
         return [], lambda local, scope: (), ()
-    sources = {
-        node: argument.source
-        for node in placeholders
-        if (argument := node.meta.get("grapharg")) and argument.is_tensor and argument.source
-        if type(x := argument.example) in (torch.Tensor, torch.nn.Parameter) and has_memory(x)
-        if not is_constant_source(argument.source)
-        if argument.source.guard_source is not GuardSource.SYNTHETIC_LOCAL
-    }
-    read = _reader(sources.values())
-    return list(sources), read, read(output.local_scope, output.global_scope)
+    # Dynamo makes an attribute of the graph of a tensor whose identity it guards.
+    held = {node: output.nn_modules.get(node.target) for node in inputs if node.op == "get_attr"}
+    paths = {}
+    for node in inputs:
+        argument = node.meta.get("grapharg")
+        if _is_in_memory(held.get(node)):
+            paths[node] = f"held[{node.name!r}]"
+        elif argument and _is_in_frame(argument) and _is_in_memory(argument.example):
+            paths[node] = argument.source.name
+    read = _reader(paths.values(), held={node.name: x for node, x in held.items()})
+    return list(paths), read, read(output.local_scope, output.global_scope)
+
+
+def graph_so_far() -> Graph:
+    return tls.current_tx.output.root_tracer.graph
 
 
 def forget(code: types.CodeType) -> None:

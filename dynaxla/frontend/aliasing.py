@@ -17,7 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from dynaxla.compat import input_overlap, symbolic
 from dynaxla.compat.operators import written_arguments
-from dynaxla.compat.tensors import storage_id
+from dynaxla.compat.tensors import storage_id, was_written
 from dynaxla.errors import DynaxlaError, FallbackError
 from dynaxla.frontend.source_lines import user_line
 from dynaxla.ir import layout
@@ -223,18 +223,40 @@ def _fill_diagonals_as_views(module: fx.GraphModule) -> None:
             graph.owning_module.recompile()  # type: ignore[union-attr]
 
 
+def _inputs(graph: fx.Graph) -> list[fx.Node]:
+    nodes = (node for node in graph.nodes if node.op in ("placeholder", "get_attr"))
+    return [node for node in nodes if is_strided(example(node))]
+
+
+def _running_statistics(node: fx.Node) -> list[Any]:
+    """Their updates show neither in a name nor in a version. This includes the weights."""
+    is_norm = name_of(node).endswith(("batch_norm", "instance_norm"))
+    flag = node.kwargs.get("training", node.kwargs.get("use_input_stats"))
+    is_training = is_norm and (node.args[5] if len(node.args) > 5 else flag) is not False
+    return [*node.args[1:5], *node.kwargs.values()] if is_training else []
+
+
+def written_inputs(graph: fx.Graph) -> set[fx.Node]:
+    """Those whose memory Dynamo's graph may write. The graph need not be finished."""
+    nodes = all_nodes(graph.owning_module) if graph.owning_module else graph.nodes
+    targets = [x for node in nodes for x in (*written_by(node), *_running_statistics(node))]
+    # The version also shows writes that NumPy's functions make.
+    targets += [node for node in _inputs(graph) if was_written(example(node))]
+    storages = set().union(*map(_storages, targets))
+    return {node for node in _inputs(graph) if _storages(node) & storages}
+
+
 def prepare_writes(module: fx.GraphModule, functionalize: bool) -> bool:
     """Make Dynamo's graph safe to trace. Returns whether it is to be functionalized."""
-    writes = Writes(module)
+    writes, written = Writes(module), written_inputs(module.graph)
     _fill_diagonals_as_views(module)  # Afterwards, for the new views have no examples.
     functionalize = functionalize and writes.first_unsafe() is None
     fixed = []
     if not functionalize:
         writes.check_copied_inputs()
         fixed = writes.restate_views()
-    inputs = module.graph.find_nodes(op="placeholder")
-    if written := {node for node in inputs if _storages(node) & writes.by_storage.keys()}:
-        input_overlap.guard(module, written, written.intersection(fixed))
+    if written:
+        input_overlap.guard(_inputs(module.graph), written, written.intersection(fixed))
     return functionalize
 
 

@@ -142,6 +142,27 @@ def test_inputs_that_begin_to_overlap_a_written_one_or_move_against_it():
     assert dynaxla.stats().graphs == 3
 
 
+@pytest.mark.parametrize("kind", ["parameter", "buffer", "static"])
+def test_a_written_input_that_begins_to_alias_a_modules_own_tensor(kind):
+    class Doubled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w = (torch.nn.Buffer if kind == "buffer" else torch.nn.Parameter)(numbers(4))
+            self.requires_grad_(False)
+            if kind == "static":
+                torch._dynamo.mark_static_address(self.w, guard=True)
+
+        def forward(self, x):
+            x.add_(1)
+            return self.w * 2
+
+    ours, eager = Doubled(), Doubled()
+    fast = on_xla(ours)
+    for given in (lambda m: numbers(4), lambda m: m.w.data, lambda m: m.w, lambda m: numbers(4)):
+        assert_close(fast(given(ours)), eager(given(eager)))
+        assert_close(ours.w, eager.w)
+
+
 class Windows(torch.nn.Module):
     def forward(self, x):
         y = x * 2
