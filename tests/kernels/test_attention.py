@@ -212,6 +212,36 @@ def test_nan_and_infinity_spread_as_in_eager(queries):
 
 
 @pytest.mark.parametrize(
+    "queries, keys, causal", [(1, 200, False), (2, 200, True), (130, 200, False), (600, 600, True)]
+)
+def test_hidden_nan_and_infinity_spread_as_in_eager(queries, keys, causal):
+    spoiled = [(n, x) for n in ("query", "key", "value", "grad") for x in (math.nan, math.inf)]
+    orders = [(0, 1, 2, 3)] * 5
+    case = Case(1, 8, 1, queries, keys, causal, (0, 0, 0), orders, (True,) * 3, 0, keys, (-1, -1))
+    query, grad = torch.randn(2, 1, 8, queries, 80).bfloat16()
+    key, value = torch.randn(2, 1, 8, keys, 80).bfloat16()
+    mask = torch.zeros(1, 1, 1, keys)
+    mask[..., : 0 if causal else 130] = -math.inf
+    for head, (name, number) in enumerate(spoiled):
+        x = {"query": query, "key": key, "value": value, "grad": grad}[name]
+        x[0, head, min(110, x.shape[2] - 1), 3] = x[0, head, -1, 5] = number
+    arguments = case, 0.125, query, key, value, mask, grad
+    got, want = by_kernels(TILES[-1], "bf16", *arguments), by_aten(torch.float32, *arguments)
+    for ours, eager in zip(got, want, strict=True):
+        torch.testing.assert_close(ours, eager, equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
+def test_a_step_does_not_read_the_hidden_end_of_a_cache():
+    case = Case(1, 1, 1, 1, 200, False, (0, 0, 0), [(0, 1, 2, 3)] * 5, (True,) * 3, 0, 70, (-1, -1))
+    query, key, value = (torch.randn(1, 1, n, 80).bfloat16() for n in (1, 200, 200))
+    mask = F.pad(torch.zeros(1, 1, 1, 70), (0, 130), value=-math.inf)
+    arguments = case, 0.125, query, key, value, mask, query
+    want = by_aten(torch.float32, *arguments)[0]
+    key[:, :, 128:] = value[:, :, 128:] = math.nan
+    torch.testing.assert_close(by_kernels(TILES[-1], "bf16", *arguments)[0], want)
+
+
+@pytest.mark.parametrize(
     "tile", [t for t in tiles.TILES if t not in tiles.runnable()], ids=lambda t: t.name
 )
 def test_what_this_cpu_cannot_run_compiles(tile):

@@ -6,7 +6,7 @@ from dynaxla.kernels import vectors
 from dynaxla.kernels.attention import heads
 from dynaxla.kernels.attention.blocks import SPARE, Block, BlockKernel, tile_of
 from dynaxla.kernels.attention.heads import Head, Operands, Sizes
-from dynaxla.kernels.code import Code, Int, Pointer, Value, f32, zeros
+from dynaxla.kernels.code import Code, Int, Pointer, f32, zeros
 
 _MOST_VECTORS = 5
 
@@ -50,13 +50,13 @@ class Backward(BlockKernel):
                 with code.if_then(k + i < count):
                     (self._key_row(block.head, result, start + k + i) + d).add_all(own)
 
-    def _statistics(self, block: Block, statistics: Pointer) -> tuple[list[Value], list[Value]]:
+    def _statistics(self, block: Block, statistics: Pointer) -> Pointer:
         across = block.matrix(2)
         with block.code.loop(0, self.rows) as lane:
             at = statistics.to(f32) + block.head.result_index(block.row(lane)) * 2
             for i in range(2):
                 (across + lane + i * self.rows).store((at + i).load())
-        return list(block.read(across, 0)), list(block.read(across, 1))
+        return across
 
     def write_task(self, code: Code, task: Int, sizes: Sizes, *buffers: Pointer) -> None:
         *operands, grad, statistics, grad_query, grad_key, grad_value = buffers
@@ -70,18 +70,21 @@ class Backward(BlockKernel):
             block = Block(self, head, first)
             queries, queries_across = block.load(head.query, sizes.query)
             grads, grads_across = block.load(grad, sizes.grad)
-            logsumexps, expected = self._statistics(block, statistics)
+            pairs = self._statistics(block, statistics)
+            logsumexps, expected = (list(block.read(pairs, i)) for i in range(2))
             totals = block.matrix(self.width)
             totals.clear((self.width + SPARE) * self.rows * 4)
-            with block.each_keys() as (start, count):
+            factors = (queries_across, self.width), (grads_across, self.width), (pairs, 2)
+            with block.each_keys(*factors) as (start, count):
                 keys = block.stage(head.keys, start, count)
                 weights = block.products(keys, count, queries_across)
                 values = block.stage(head.values, start, count)
                 slopes = block.products(values, count, grads_across)
                 # In place: from products to weights, and from their gradients to the products'.
                 with code.loop(0, count) as k:
-                    scores = zip(block.scores(weights, start, k), logsumexps, strict=True)
+                    scores = zip(block.scores(weights, k), logsumexps, strict=True)
                     own = [heads.weight(code, *pair) for pair in scores]
+                    own = block.where_seen(start + k, own, 0.0)
                     (weights + k * self.rows).store_all(own)
                     terms = zip(own, block.read(slopes, k), expected, strict=True)
                     own = [code.fmul(w, code.fsub(slope, mean)) for w, slope, mean in terms]

@@ -104,12 +104,31 @@ class Block:
             row.store_all(self.head.read_wide(spare + lane * width))
 
     @contextlib.contextmanager
-    def each_keys(self) -> Iterator[tuple[Int, Int]]:
-        """The first key and the number of keys, for each block that some row sees."""
-        code, keys = self.code, self.head.keys_seen(self.first + self.count - 1)
+    def each_keys(self, *factors: tuple[Pointer, int]) -> Iterator[tuple[Int, Int]]:
+        """The first key and the number of keys, for each block that can change a result.
+
+        `factors` are what else a weight of zero would meet: matrices, each with its length.
+        """
+        code, head, last = self.code, self.head, self.first + self.count - 1
+        are_factors_moderate = i1(1)
+        for matrix, length in factors:
+            found = head.are_moderate(lambda i, m=matrix: list(self.read(m, i)), 0, length)  # type: ignore[misc]
+            are_factors_moderate = code.and_(are_factors_moderate, found)
+
+        def both(k: Int) -> list[Value]:
+            return head.read(head.keys.row(k)) + head.read(head.values.row(k))
+
+        def can_skip(start: Int, stop: Int) -> Value:
+            return code.and_(are_factors_moderate, head.are_moderate(both, start, stop))
+
+        seen, reached = head.keys_seen(last), head.keys_seen(last, heads.EAGER_KEYS)
+        keys = code.choose(can_skip(seen, reached), seen, reached)
         with code.loop(0, keys, KEYS) as start:
-            count = code.minimum(keys - start, KEYS)
-            with code.if_then(self._load_mask(start, count) if self.kernel.has_mask else i1(1)):
+            count, is_needed = code.minimum(keys - start, KEYS), Variable(code, i1(1))
+            if self.kernel.has_mask:
+                with code.if_then(code.not_(self._load_mask(start, count))):
+                    is_needed.value = code.not_(can_skip(start, start + count))
+            with code.if_then(is_needed.value):
                 yield start, count
 
     def _load_mask(self, start: Int, count: Int) -> Value:
@@ -153,21 +172,23 @@ class Block:
                     at.store_all(flat)
         return result
 
-    def scores(self, products: Pointer, start: Int, k: Int) -> list[Value]:
-        """Those of the block's key `k`: scaled, and masked."""
-        code, scores = self.code, []
-        position = code.splat(code.trunc((start + k).value, i32), self.lanes)
-        for i, product in enumerate(self.read(products, k)):
-            score = code.fmul(product, self.head.scale)
-            if self.kernel.has_mask:
-                score = code.fadd(
-                    score, (self._mask + k * self.rows + i * self.lanes).load(self.lanes)
-                )
-            is_seen = code.icmp_signed(
-                "<", position, (self._keys_seen + i * self.lanes).load(self.lanes)
-            )
-            scores.append(code.select(is_seen, score, score.type(-math.inf)))
-        return scores
+    def scores(self, products: Pointer, k: Int) -> list[Value]:
+        """Those of the block's key `k`: scaled, and with the mask added."""
+        scores = [self.code.fmul(product, self.head.scale) for product in self.read(products, k)]
+        if not self.kernel.has_mask:
+            return scores
+        return [
+            self.code.fadd(*pair) for pair in zip(scores, self.read(self._mask, k), strict=True)
+        ]
+
+    def where_seen(self, key: Int, values: list[Value], otherwise: float) -> list[Value]:
+        """Applies `is_causal` to the rows' `values` for one key."""
+        code = self.code
+        position = code.splat(code.trunc(key.value, i32), self.lanes)
+        return [
+            code.select(code.icmp_signed("<", position, seen), x, x.type(otherwise))
+            for x, seen in zip(values, self.read(self._keys_seen, 0), strict=True)
+        ]
 
     def accumulate(
         self, across: Pointer, fades: list[Value], staged: Pointer, weights: Pointer, count: Int
@@ -217,11 +238,12 @@ class Blocks(BlockKernel):
         peaks = [Variable(code, nothing.type(-math.inf)) for _ in range(self.vectors)]
         totals = [Variable(code, nothing) for _ in range(self.vectors)]
 
-        with block.each_keys() as (start, count):
+        with block.each_keys((queries, self.width)) as (start, count):
             scores = block.products(block.stage(head.keys, start, count), count, queries)
             before = [peak.value for peak in peaks]
             with code.loop(0, count) as k:
-                (scores + k * self.rows).store_all(own := block.scores(scores, start, k))
+                own = block.where_seen(start + k, block.scores(scores, k), -math.inf)
+                (scores + k * self.rows).store_all(own)
                 for peak, score in zip(peaks, own, strict=True):
                     peak.value = vectors.larger(code, peak.value, score)
             bases = [heads.reference(code, peak.value) for peak in peaks]

@@ -6,17 +6,20 @@ a row for each of the `group` heads that are served together.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dynaxla.kernels import vectors
-from dynaxla.kernels.code import CACHE_LINE, Code, Int, Pointer, Value, f32, i1, i8
+from dynaxla.kernels.code import CACHE_LINE, Code, Int, Pointer, Value, Variable, f32, i1, i8, zeros
 from dynaxla.kernels.formats import FORMATS, Format
 from dynaxla.kernels.library import Kernel
 from dynaxla.kernels.tiles import Tile
 
 WIDEST = 256
 """A task keeps a few blocks of rows of this width on its stack."""
+EAGER_KEYS = 512
+"""Under `is_causal`, eager reads every block of this many keys of which a query sees any."""
 
 
 class Strides(NamedTuple):
@@ -135,10 +138,24 @@ class Head:
         heads = self.sizes.heads
         return self.offset(Strides(self.sizes.query_extent * heads, 1, heads), row)
 
-    def keys_seen(self, row: Int) -> Int:
+    def keys_seen(self, row: Int, block: int = 1) -> Int:
+        """Up to the end of a `block` of keys."""
         keys = self.code.minimum(self.sizes.keys, self.sizes.key_extent)
-        causal = self.code.minimum(keys, self.position(row) + 1)
+        causal = self.code.minimum(keys, (self.position(row) // block + 1) * block)
         return self.code.choose(self.sizes.is_causal > 0, causal, keys)
+
+    def are_moderate(
+        self, row: Callable[[Int], list[Value]], start: Int | int, stop: Int | int
+    ) -> Value:
+        """Whether those rows are finite, and so small that their products with such rows are."""
+        code, nothing = self.code, zeros(f32, self.kernel.tile.lanes)
+        total = Variable(code, nothing)
+        with code.loop(start, stop) as index:
+            squares = nothing
+            for x in row(index):
+                squares = code.multiply_add(x, x, squares)
+            total.value = code.fadd(total.value, squares)
+        return code.not_(any_lane(code, code.fcmp_unordered(">", total.value, nothing.type(1e30))))
 
     def read(self, row: Pointer, format_: Format | None = None) -> list[Value]:
         """A row's vectors, as float32."""

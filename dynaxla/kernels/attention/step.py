@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dynaxla.kernels import vectors
 from dynaxla.kernels.attention import heads
 from dynaxla.kernels.attention.heads import AttentionKernel, Head, Operands, Sizes
-from dynaxla.kernels.code import Code, Int, Pointer, Value, Variable, f32, i1, zeros
+from dynaxla.kernels.code import Code, Int, Pointer, Value, Variable, f32, i64, zeros
 from dynaxla.kernels.tiles import Tile
 
 _KEYS = 64
@@ -38,15 +38,21 @@ class Step(AttentionKernel):
     def name(self) -> str:
         return f"attention_step_{self.variant}"
 
-    def _is_shown(self, code: Code, mask: Pointer, start: Int, stop: Int) -> Value:
+    def _filled(self, head: Head) -> Int:
+        """The keys to read: whole blocks, up to the last of which the mask shows a row anything."""
+        code, lanes = head.code, self.tile.lanes
+        keys = head.keys_seen(code.maximum(head.rows - 1, 0), heads.EAGER_KEYS)
         if not self.has_mask:
-            return start < stop
-        found = Variable(code, zeros(i1, self.tile.lanes))
-        with code.loop(start, stop, self.tile.lanes) as k:
-            shown = heads.is_shown(code, (mask + k).load(self.tile.lanes))
-            is_real = code.not_(code.lanes_from(stop - k, self.tile.lanes))
-            found.value = code.or_(found.value, code.and_(shown, is_real))
-        return heads.any_lane(code, found.value)
+            return keys
+        last = Variable(code, i64(0))
+        with code.loop(0, head.rows) as row, code.loop(0, keys, lanes) as k:
+            mask = head.mask + head.offset(head.sizes.mask, row)
+            shown = heads.is_shown(code, (mask + k).load(lanes))
+            found = heads.any_lane(
+                code, code.and_(shown, code.not_(code.lanes_from(keys - k, lanes)))
+            )
+            last.value = code.maximum(Int(code, last.value), code.choose(found, k, 0)).value
+        return code.minimum(keys, (Int(code, last.value) // _KEYS + 1) * _KEYS)
 
     def _products(self, head: Head, query: Pointer, k: Int, stop: Int) -> Value:
         """With a vector's worth of keys from `k`. Those from `stop` repeat the last."""
@@ -83,7 +89,7 @@ class Step(AttentionKernel):
         """Take one block of keys into a row's running softmax."""
         code, lanes, scores = head.code, self.tile.lanes, head.code.on_stack(f32, _KEYS)
         before = state.peak.load(lanes)
-        top = Variable(code, before)
+        top, seen = Variable(code, before), code.minimum(stop, head.keys_seen(row))
         with code.loop(start, stop, lanes) as k:
             with code.if_then(row.equals(0)), code.loop(k, k + lanes) as position:
                 head.values.prefetch(position, self.row_bytes)
@@ -91,7 +97,7 @@ class Step(AttentionKernel):
             score = code.fmul(self._products(head, state.query, k, stop), head.scale)
             if self.has_mask:
                 score = code.fadd(score, (mask + k).load(lanes))
-            score = code.select(code.lanes_from(stop - k, lanes), score.type(-math.inf), score)
+            score = code.select(code.lanes_from(seen - k, lanes), score.type(-math.inf), score)
             (scores + (k - start)).store(score)
             top.value = vectors.larger(code, top.value, score)
         peak = vectors.largest_lane(code, top.value)
@@ -126,12 +132,10 @@ class Step(AttentionKernel):
             state.peak.store(zeros(f32, lanes).type(-math.inf))
             state.total.store(zeros(f32, lanes))
 
-        keys = head.keys_seen(code.maximum(head.rows - 1, 0))
+        keys = self._filled(head)
         with code.loop(0, keys, _KEYS) as start, code.loop(0, head.rows) as row:
-            stop = code.minimum(start + _KEYS, head.keys_seen(row))
             mask = head.mask + head.offset(sizes.mask, row)
-            with code.if_then(self._is_shown(code, mask, start, stop)):
-                self._attend(head, row, state_of(row), mask, start, stop)
+            self._attend(head, row, state_of(row), mask, start, code.minimum(start + _KEYS, keys))
 
         with code.loop(0, head.rows) as row:
             state, index = state_of(row), head.result_index(row)

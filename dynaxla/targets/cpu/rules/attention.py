@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dynaxla import hlo
 from dynaxla.hlo import Value
 from dynaxla.ir import sizes
+from dynaxla.kernels.attention.heads import EAGER_KEYS
 from dynaxla.lowering.rules import attention
 from dynaxla.lowering.rules.attention import QUERIES, Attention, Step
 from dynaxla.targets.cpu.loops import in_loop
@@ -39,7 +40,8 @@ def _only(whole: Attention, axis: int, start: Value, length: int) -> Attention:
 
 def _stage(whole: Attention, step: Step, per_query: int, start: int, end: int) -> list[Value]:
     """The queries from `start` to `end`, in a loop if their scores would be too many."""
-    keys = sizes.minimum(whole.key.shape[2], end) if whole.causal else whole.key.shape[2]
+    reached = end + -end % EAGER_KEYS
+    keys = sizes.minimum(whole.key.shape[2], reached) if whole.causal else whole.key.shape[2]
     seen = [hlo.narrow(x, 2, 0, keys) for x in (whole.key, whole.value)]
     per_row = math.prod(whole.query.extent[:QUERIES]) * hlo.capacity(keys)
     length = 1 << max(_SCORES_PER_BLOCK // max(per_row, 1), _FEWEST_QUERIES).bit_length() - 1
@@ -58,8 +60,9 @@ def _stage(whole: Attention, step: Step, per_query: int, start: int, end: int) -
 
 def _stages(whole: Attention, step: Step, per_query: int) -> list[Value]:
     queries = whole.query.extent[QUERIES]
-    stages = min(2 * queries // _FEWEST_QUERIES, _CAUSAL_STAGES) if whole.causal else 1
-    ends = [queries // stages * (stage + 1) for stage in range(stages - 1)] + [queries]
+    # Stages end where eager's blocks do, so that a hidden NaN reaches the same queries.
+    length = EAGER_KEYS * math.ceil(max(queries, 1) / (EAGER_KEYS * _CAUSAL_STAGES))
+    ends = [*range(length, queries, length), queries] if whole.causal else [queries]
     parts = []
     for start, end in zip([0, *ends], ends, strict=False):
         results = _stage(whole, step, per_query, start, end)
