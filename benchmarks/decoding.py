@@ -5,7 +5,20 @@ import time
 from functools import partial
 
 import torch
-from transformers import StaticCache
+from transformers import AutoTokenizer, StaticCache
+
+from benchmarks.models import SMOLLM2
+
+# Its next word is certain, so that every contender picks the same one.
+_TEXT = (
+    "A river begins as rain or melting snow on high ground. Small streams join one another as they "
+    "run downhill, and the water cuts a valley into the rock. Lower down, the land is flatter and "
+    "the current slows, so the river drops its sand and mud and winds from side to side. Farmers "
+    "have always settled on these plains, because the soil is rich and boats can carry the harvest "
+    "to market. Many of the largest cities in the world grew up beside a bridge or a harbor. The "
+    "Nile flows through Egypt, the Amazon flows through Brazil, and the Mississippi flows from "
+    "north to south through the middle of the United"
+)
 
 
 def _prompt(length):
@@ -13,10 +26,10 @@ def _prompt(length):
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
-def repetitive_prompt(length):
-    """A model is sure how this goes on, so rounding does not change the token that it picks."""
-    ids = torch.randint(1000, 30000, (1, 16), generator=torch.Generator().manual_seed(0))
-    ids = ids[:, torch.arange(length) % 16]
+def english_prompt(length):
+    """For SmolLM2. After random tokens, rounding alone can move its logits by several percent."""
+    ids = AutoTokenizer.from_pretrained(SMOLLM2)(_TEXT, return_tensors="pt").input_ids[:, -length:]
+    assert ids.shape[1] == length
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
@@ -66,7 +79,7 @@ def generating(make_model, cache, prompt, new_tokens, *, exact=True):
         table, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
         read = [weight for weight in model.parameters() if weight is not table or table is head]
         run.bytes_read = new_tokens * sum(map(_stored_bytes, read))
-        return run, [((_prompt if exact else repetitive_prompt)(prompt),)]
+        return run, [((_prompt if exact else english_prompt)(prompt),)]
 
     return build
 

@@ -24,14 +24,22 @@ def _packed(weight: torch.Tensor, kind: str) -> tuple:
     return gguf.quantize(weight.detach().float().numpy(), type_), type_
 
 
-def rounded(model, kind: str):
-    """Give a float32 model the weights that llama.cpp gets, so that eager can check it."""
+def _through(tensor: torch.Tensor, kind: str) -> torch.Tensor:
     import gguf
 
+    return torch.from_numpy(gguf.dequantize(*_packed(tensor, kind)))
+
+
+def rounded(model, kind: str):
+    """Make a float32 model round as llama.cpp does, so that eager can check it.
+
+    Beside quantized weights, llama.cpp rounds a product's inputs to 8 bits in groups of 32.
+    """
+    inputs_kind = "BF16" if kind == "BF16" else "Q8_0"
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
-            weight = gguf.dequantize(*_packed(layer.weight, kind))
-            layer.weight = torch.nn.Parameter(torch.from_numpy(weight))
+            layer.weight = torch.nn.Parameter(_through(layer.weight, kind))
+            layer.register_forward_pre_hook(lambda _, inputs: _through(inputs[0], inputs_kind))
     return model
 
 
@@ -108,7 +116,7 @@ def generating(kind: str, prompt: int, new_tokens: int):
     def build(_compile):
         import gguf
 
-        path, inputs = _cached_gguf(kind), decoding.repetitive_prompt(prompt)
+        path, inputs = _cached_gguf(kind), decoding.english_prompt(prompt)
         # Which attention is faster depends on the CPU, and a peer runs at its best.
         runs = [generator(path, new_tokens, flash_attention=on) for on in (False, True)]
         run = min(runs, key=lambda f: min(timeit.repeat(partial(f, inputs), number=1, repeat=3)))
