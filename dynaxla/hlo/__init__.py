@@ -75,7 +75,7 @@ from dynaxla.hlo.elementwise import (
 )
 from dynaxla.hlo.functions import call_foreign, function
 from dynaxla.hlo.graph import Block, Builder, Check, Number, Operand, Value, builder
-from dynaxla.hlo.indexing import put, put_along, take, take_along, take_runs
+from dynaxla.hlo.indexing import put, put_along, take, take_along
 from dynaxla.hlo.module import Module
 from dynaxla.hlo.overlaps import detach_overlapping_updates
 from dynaxla.hlo.overrides import overridable

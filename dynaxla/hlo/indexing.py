@@ -32,14 +32,6 @@ def take(x: Value, indices: Sequence[Value], along: Sequence[int]) -> Value:
     return emit("gather", [x, vectors], shape, x.dtype, attributes)
 
 
-def take_runs(vector: Value, starts: Value, length: int) -> Value:
-    """`length` neighbouring elements from each of `starts` on, along a new last axis."""
-    numbers = GatherDimensions((starts.ndim,), (), (0,), starts.ndim)
-    attributes = {"dimension_numbers": numbers, "slice_sizes": (length,)}
-    operands = [padding.compact(vector, [0]), starts]
-    return emit("gather", operands, [*starts.shape, length], vector.dtype, attributes)
-
-
 @overridable
 def put(
     x: Value,

@@ -121,6 +121,10 @@ def target_of(kernel: Kernel) -> str:
     return name
 
 
+def kernel_named(name: str) -> Kernel | None:
+    return _named.get(name)
+
+
 def _load(name: str, object_code: bytes) -> None:
     engine = link(object_code)
     ffi.register(name, engine.get_function_address("handler"))

@@ -13,7 +13,7 @@ from dynaxla.lowering.context import settings
 from dynaxla.lowering.windows import Window
 
 
-def cropped(x: Value, lengths: Sequence[Dim]) -> Value:
+def _cropped(x: Value, lengths: Sequence[Dim]) -> Value:
     for axis, length in enumerate(lengths):
         x = hlo.narrow(x, axis + 1, 0, length)
     return x
@@ -23,17 +23,12 @@ def kernel_first(weight: Value) -> Value:
     return hlo.transpose(weight, [*range(2, weight.ndim), 1, 0])
 
 
-def adjoint(weight: Value, groups: int) -> Value:
-    """The weight that maps outputs back to inputs: channels swapped, kernel reversed."""
+def swapped_channels(weight: Value, groups: int) -> Value:
+    """Within each group, outputs become inputs and inputs outputs."""
     out_channels, per_group, *kernel = weight.shape
     grouped = hlo.reshape(weight, [groups, out_channels // groups, per_group, *kernel])
     shape = [groups * per_group, out_channels // groups, *kernel]
-    swapped = hlo.reshape(hlo.move_axis(grouped, 2, 1), shape)
-    return hlo.reverse(swapped, range(2, weight.ndim))
-
-
-def adjoint_padding(window: Window) -> list[int]:
-    return [span - 1 - pad for span, pad in zip(window.spans, window.padding, strict=True)]
+    return hlo.reshape(hlo.move_axis(grouped, 2, 1), shape)
 
 
 def _is_exact() -> bool:
@@ -46,7 +41,7 @@ def convolve(x: Value, weight: Value, window: Window, groups: int, counts: Seque
     pads = [(before, after if isinstance(after, int) else before) for before, after in margins]
     geometry = window.stride, pads, ones, window.dilation
     y = hlo.convolution(x, kernel_first(weight), *geometry, groups, exact=_is_exact())
-    return cropped(y, counts)
+    return _cropped(y, counts)
 
 
 @hlo.overridable
@@ -57,7 +52,7 @@ def weight_gradient(x: Value, grad: Value, window: Window, groups: int) -> Value
     pads, ones = [(pad, pad) for pad in window.padding], [1] * len(space)
     geometry = window.dilation, pads, ones, window.stride
     y = hlo.convolution(images, filters, *geometry, batch_groups=groups, exact=_is_exact())
-    return hlo.move_axis(cropped(y, window.kernel), -1, 0)
+    return hlo.move_axis(_cropped(y, window.kernel), -1, 0)
 
 
 @hlo.overridable
@@ -67,7 +62,8 @@ def input_gradient(
     """Also the forward pass of a transposed convolution."""
     # The far margin covers any remainder that the stride left; the excess is cut off.
     steps = map(max, window.stride, window.dilation)
-    pads = [(pad, pad + step - 1) for pad, step in zip(adjoint_padding(window), steps, strict=True)]
+    reach = [span - 1 - pad for span, pad in zip(window.spans, window.padding, strict=True)]
+    pads = [(pad, pad + step - 1) for pad, step in zip(reach, steps, strict=True)]
     geometry = [1] * len(lengths), pads, window.stride, window.dilation
-    kernel = kernel_first(adjoint(weight, groups))
-    return cropped(hlo.convolution(grad, kernel, *geometry, groups, exact=_is_exact()), lengths)
+    kernel = kernel_first(hlo.reverse(swapped_channels(weight, groups), range(2, weight.ndim)))
+    return _cropped(hlo.convolution(grad, kernel, *geometry, groups, exact=_is_exact()), lengths)

@@ -25,10 +25,6 @@ def choose(problem: str, forms: Mapping[str, Form], *operands: Value) -> Value:
         return forms[tuner(problem, forms, operands)](*operands)
 
 
-def is_measuring() -> bool:
-    return _tuner.get() is not None
-
-
 def preferring(name: str, forms: Mapping[str, Form]) -> dict[str, Form]:
     return {name: forms[name], **forms}
 

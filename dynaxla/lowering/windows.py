@@ -50,26 +50,13 @@ class Window:
         return hlo.pad(x, fill, [(0, 0), *self.margins(x.shape[1:-1], counts), (0, 0)])
 
     def taps(
-        self, x: Value, counts: Sequence[Dim], fill: hlo.Number, stored: bool = False
+        self, x: Value, counts: Sequence[Dim], fill: hlo.Number
     ) -> Iterator[tuple[tuple[int, ...], Value]]:
-        """For each position in the kernel, the element of `x` there in every window.
-
-        Unless it is `stored`, XLA computes the padded `x` anew for each of them.
-        """
+        """For each position in the kernel, the element of `x` there in every window."""
         padded = self.padded(x, counts, fill)
-        padded = hlo.barrier(padded)[0] if stored else padded
         for tap in itertools.product(*map(range, self.kernel)):
             shifted = padded
             for axis, (offset, count) in enumerate(zip(tap, counts, strict=True)):
                 start = offset * self.dilation[axis]
                 shifted = hlo.narrow(shifted, axis + 1, start, count, self.stride[axis])
             yield tap, shifted
-
-
-def interleave(phases: Sequence[Value], strides: Sequence[int]) -> Value:
-    """Join the parts of a tensor that slicing with `strides` from each offset would give."""
-    for axis, stride in reversed(list(enumerate(strides, 1))):
-        groups = [phases[first : first + stride] for first in range(0, len(phases), stride)]
-        shape = hlo.replaced(phases[0].shape, axis, phases[0].shape[axis] * stride)
-        phases = [hlo.reshape(hlo.stack(group, axis + 1), shape) for group in groups]
-    return phases[0]

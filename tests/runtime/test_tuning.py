@@ -32,7 +32,7 @@ def test_forms_are_measured_once_and_kept_on_disk(monkeypatch):
             lambda *a, s=scale: layers(*a) * s, backend="dynaxla", mode="max-autotune"
         )
         assert_close(fast(*inputs), layers(*inputs) * scale, rtol=1e-3, atol=1e-3)
-        assert sorted(measured) == ["convolution", "dot", "dot", "dot"]
+        assert sorted(measured) == ["dot", "dot", "dot"]
     assert dynaxla.stats().xla_compiles == 2 and not dynaxla.stats().fallback_ops
 
 

@@ -32,11 +32,7 @@ FORMS = {
 @pytest.mark.parametrize(
     "form", slow_except(FORMS, "pointwise", "patches", "depthwise", "grouped", "transposed")
 )
-def test_form(form, monkeypatch):
-    monkeypatch.setattr("dynaxla.targets.cpu.rules.convolution._PATCH_BYTES_AT_ONCE", 4096)
-    monkeypatch.setattr(
-        "dynaxla.targets.cpu.rules.convolution._SHORTEST_RUN", 0 if form != "few channels" else 32
-    )
+def test_form(form):
     convolve, shape, arguments = FORMS[form]
     args = torch.randn(2, 4, 9, 8), torch.randn(shape)
     check(lambda x, w: convolve(x, w, **arguments), *args, grad=True, **CLOSE)

@@ -11,6 +11,7 @@ import torch
 
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Node, Plan, TensorType
+from dynaxla.kernels import library
 
 Condition = Callable[[dict[str, Any], Plan], bool]
 """On the op's arguments by name, and its plan."""
@@ -42,18 +43,11 @@ def _count_convolutions(plan: Plan) -> int:
 
 
 def _is_slow_convolution(arguments: dict[str, Any], plan: Plan) -> bool:
-    kernel = arguments["weight"].tensor
-    if kernel.dtype not in (torch.float32, torch.float64):
-        # Without instructions for them, ATen's narrow convolutions are the slower ones.
-        return False
-    if len(kernel.shape) == 5:
-        return True
-    # In a chain of convolutions these make up for it: they fuse, and keep their channels last.
-    is_grouped = not isinstance(arguments["groups"], int) or arguments["groups"] > 1
-    is_strided_gradient = "grad_output" in arguments and set(arguments["stride"]) != {1}
-    is_spread = is_grouped or arguments["transposed"] or is_strided_gradient
-    is_slow = kernel.dtype is torch.float64 or is_spread
-    return is_slow and _count_convolutions(plan) == 1
+    """XLA's own op is all that there is for float64, or on a CPU without our kernels."""
+    weight = arguments["weight"].tensor
+    if weight.dtype is torch.float32 and library.best_tile() is None:
+        return arguments["groups"] != 1 or len(weight.shape) == 5
+    return weight.dtype is torch.float64
 
 
 def _is_on_last_axis(arguments: dict[str, Any], plan: Plan) -> bool:

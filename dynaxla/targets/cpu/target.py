@@ -1,6 +1,5 @@
 """The CPU target."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -13,6 +12,7 @@ from dynaxla.lowering.all_rules import import_modules
 from dynaxla.settings import Settings
 from dynaxla.targets.base import CostModel, Target
 from dynaxla.targets.cpu import (
+    convolution_epilogues,
     delegation,
     denormals,
     folding,
@@ -54,6 +54,7 @@ class CPU(Target):
     # A modest processor with a few cores.
     cost_model = CostModel(flops=100e9, weight_bytes=10e9, activation_bytes=30e9)
     hlo_passes: Sequence[Callable[[Block], None]] = (
+        convolution_epilogues.fuse,
         *Target.hlo_passes,
         denormals.hide_constants,
         denormals.extend_functions,
@@ -93,5 +94,4 @@ class CPU(Target):
         return delegation.is_faster_in_aten(node, plan)
 
     def kernel_order(self, shape: Shape) -> tuple[int, ...]:
-        is_matrix = math.prod(map(int, shape[2:])) == 1
-        return tuple(range(len(shape))) if is_matrix else (*range(2, len(shape)), 1, 0)
+        return (*range(2, len(shape)), 1, 0)
