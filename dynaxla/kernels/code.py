@@ -91,9 +91,9 @@ class Pointer:
         """`size` is in bytes."""
         self.code.external("llvm.memset.p0.i64", void, self.value, i8(0), _integer(size), i1(0))
 
-    def prefetch(self) -> None:
-        """Into the second-level cache. Any address will do, even one that cannot be read."""
-        self.code.external("llvm.prefetch.p0", void, self.value, i32(0), i32(2), i32(1))
+    def prefetch(self, level: int = 2) -> None:
+        """Into the cache of that level. Any address will do, even one that cannot be read."""
+        self.code.external("llvm.prefetch.p0", void, self.value, i32(0), i32(4 - level), i32(1))
 
 
 class Variable:

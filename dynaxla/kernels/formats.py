@@ -17,6 +17,7 @@ class Format:
     """In bytes."""
     element: ir.Type = field(compare=False)
     widen: Callable[[Code, Value], Value] = field(compare=False)
+    narrow: Callable[[Code, Value], Value] = field(compare=False)
 
     def read(self, at: Pointer, lanes: int) -> Value:
         return self.widen(at.code, at.to(self.element).load(lanes))
@@ -26,13 +27,26 @@ def _from_bfloat16(code: Code, x: Value) -> Value:
     return code.bitcast(code.shl(code.zext(x, like(x, i32)), like(x, i32)(16)), like(x, f32))
 
 
+def _to_bfloat16(code: Code, x: Value) -> Value:
+    """To the nearest, or the even one. The CPU's own instruction would flush denormals."""
+    words = like(x, i32)
+    bits = code.bitcast(x, words)
+    half = code.add(code.and_(code.lshr(bits, words(16)), words(1)), words(0x7FFF))
+    bits = code.select(code.fcmp_unordered("!=", x, x), words(0x7FC00000), code.add(bits, half))
+    return code.trunc(code.lshr(bits, words(16)), like(x, i16))
+
+
+def _cast(instruction: Callable[..., Value], element: ir.Type) -> Callable[[Code, Value], Value]:
+    return lambda code, x: instruction(code, x, like(x, element))
+
+
 FORMATS = {
     entry.name: entry
     for entry in (
-        Format("f32", 4, f32, lambda code, x: x),
-        Format("bf16", 2, i16, _from_bfloat16),
-        Format("f16", 2, f16, lambda code, x: code.fpext(x, like(x, f32))),
-        Format("i8", 1, i8, lambda code, x: code.sitofp(x, like(x, f32))),
+        Format("f32", 4, f32, lambda code, x: x, lambda code, x: x),
+        Format("bf16", 2, i16, _from_bfloat16, _to_bfloat16),
+        Format("f16", 2, f16, _cast(Code.fpext, f32), _cast(Code.fptrunc, f16)),
+        Format("i8", 1, i8, _cast(Code.sitofp, f32), _cast(Code.fptosi, i8)),
     )
 }
 

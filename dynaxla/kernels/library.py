@@ -1,6 +1,7 @@
 """Turns kernels into object code, and object code into targets of XLA's custom calls."""
 
 import abc
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
@@ -17,6 +18,7 @@ from dynaxla.kernels.tiles import Tile
 
 # By architecture: a CPU with no more features than any tile has, and common costs of instructions.
 _PLAIN_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+_NEXT_OBJECT = b"\0dynaxla: the next object file\0"
 
 
 class Kernel(abc.ABC):
@@ -33,7 +35,7 @@ class Kernel(abc.ABC):
     @property
     @abc.abstractmethod
     def buffer_count(self) -> int:
-        """The other operands, and the results."""
+        """The other operands, and the results, at most."""
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -41,6 +43,10 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def write_task(self, code: Code, task: Int, sizes: Any, *buffers: Pointer) -> None: ...
+
+    def split(self) -> tuple["Kernel", ir.Module | None]:
+        """A kernel that others share, and the functions that it calls in the case of this one."""
+        return self, None
 
 
 def best_tile() -> Tile | None:
@@ -71,6 +77,15 @@ def _machine(architecture: str, features: Iterable[str]) -> llvm.TargetMachine:
 
 def generate(kernel: Kernel) -> bytes:
     """Object code with ``handler(frame)`` for XLA, which calls ``run_task(buffers, task)``."""
+    shared, own = kernel.split()
+    if own is None:
+        return _generate(kernel)
+    architecture = kernel.tile.architecture
+    return _generate(shared) + _NEXT_OBJECT + compile_ir(own, architecture, kernel.features)
+
+
+@functools.cache
+def _generate(kernel: Kernel) -> bytes:
     module = ir.Module()
     code = Code(module, "run_task", void, address, i64)
     code.function.attributes.add("noinline")
@@ -103,7 +118,8 @@ def link(object_code: bytes) -> llvm.ExecutionEngine:
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
+    for part in object_code.split(_NEXT_OBJECT):
+        engine.add_object_file(llvm.ObjectFileRef.from_data(part))
     engine.finalize_object()
     return engine
 
@@ -121,8 +137,8 @@ def target_of(kernel: Kernel) -> str:
     return name
 
 
-def kernel_named(name: str) -> Kernel | None:
-    return _named.get(name)
+def kernel_of(target: str) -> Kernel | None:
+    return _named.get(target)
 
 
 def _load(name: str, object_code: bytes) -> None:

@@ -71,8 +71,7 @@ class Part(NamedTuple):
     column_stop: Int
 
     @staticmethod
-    def begin(task: Int, sizes: Any, out: Pointer) -> "Part":
-        """Also fills the task's rows of padding with zeros, so that they show no old memory."""
+    def of(task: Int, sizes: Any) -> "Part":
         code = task.code
         across = sizes.columns // sizes.task_columns
         down = (sizes.row_extent + sizes.task_rows - 1) // sizes.task_rows
@@ -83,11 +82,18 @@ class Part(NamedTuple):
         # The last task takes the remainder too, so that a tile that steps back stays in its task.
         is_last = (task % across).equals(across - 1)
         stop = code.choose(is_last, sizes.columns, column + sizes.task_columns)
-        with code.loop(row_stop, end) as padded:
+        return Part(batch, row, row_stop, column, stop)
+
+    @staticmethod
+    def begin(task: Int, sizes: Any, out: Pointer) -> "Part":
+        """Also fills the task's rows of padding with zeros, so that they show no old memory."""
+        code, part = task.code, Part.of(task, sizes)
+        batch, row, row_stop, column, stop = part
+        with code.loop(row_stop, code.minimum(row + sizes.task_rows, sizes.row_extent)) as padded:
             corner = (batch * sizes.row_extent + padded) * sizes.columns + column
             (out + corner * 4).clear((stop - column) * 4)
         # Rows that are all padding need no weights.
-        return Part(batch, row, row_stop, column, code.choose(row < row_stop, stop, column))
+        return part._replace(column_stop=code.choose(row < row_stop, stop, column))
 
     def rows_from(self, row: Int, count: int) -> list[Int]:
         """A last, partial tile reads its last row again."""

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, field
 
 from llvmlite import binding as llvm
+from llvmlite import ir
 
 from dynaxla.kernels.code import Code, Value, i8, i32, like
 
@@ -21,8 +22,12 @@ class DotInstruction:
     def __call__(self, code: Code, total: Value, x: Value, weights: Value) -> Value:
         if self.is_left_unsigned:
             x = code.xor(x, like(x, i8)(-128))
-        if not self.takes_bytes:
-            x, weights = (code.bitcast(v, like(total, i32)) for v in (x, weights))
+        return self.on_words(code, total, x, weights)
+
+    def on_words(self, code: Code, total: Value, x: Value, weights: Value) -> Value:
+        """Of the operands' bits as they are, whatever their types."""
+        kind = ir.VectorType(i8, 4 * total.type.count) if self.takes_bytes else like(total, i32)
+        x, weights = (code.bitcast(v, kind) for v in (x, weights))
         return code.external(self.intrinsic, total.type, total, x, weights)
 
 

@@ -19,6 +19,7 @@ _BATCH_NORM = Pattern(
     aten._native_batch_norm_legit_no_training.default,
     *map(Capture, ("x", "weight", "bias", "mean", "variance", "momentum", "eps")),
 )
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten._int_mm.default)
 
 
 def of_weights(body: Callable[..., Any], *weights: torch.Tensor) -> Any:
@@ -85,6 +86,50 @@ class _Freezer:
                     node, args=[x, rewriter.emit(aten.permute.default, stored, back), *rest]
                 )
 
+    def pack_matrices(self) -> set[Var]:
+        """Each product reads its matrix as unpacked again. Returns those copies.
+
+        They must stay in the graph, where the target sees through them, and never makes them.
+        """
+        rewriter, packed, unpacked = self.rewriter, dict[str, Var](), set[Var]()
+
+        def copy(var: Var, order: list[int]) -> Var:
+            moved = rewriter.emit(aten.permute.default, var, order)
+            return rewriter.emit(aten.clone.default, moved, memory_format=torch.contiguous_format)
+
+        for node in rewriter.nodes():
+            if not (split := self._split_for_panels(node)):
+                continue
+            *others, matrix = node.args
+            # A layer that runs several times is packed once.
+            if (key := self._view_key(matrix)) not in packed:
+                packed[key] = copy(rewriter.emit(aten.view.default, matrix, split), [2, 0, 3, 1])
+            unpacked.add(again := copy(packed[key], [1, 3, 0, 2]))
+            matrix = rewriter.emit(aten.view.default, again, list(matrix.tensor.shape))
+            rewriter.update(node, args=[*others, matrix])
+        return unpacked
+
+    def _split_for_panels(self, node: Node) -> list[int] | None:
+        if node.op.function not in _PRODUCTS:
+            return None
+        plan, (x, matrix) = self.rewriter.plan, node.args[-2:]
+        if self.is_weight(x) or not self.is_weight(matrix) or sizes.symbols_of(*matrix.tensor.shape):
+            return None
+        (length, columns), rows = matrix.tensor.shape, x.tensor.shape[0]
+        if x.tensor.dtype != matrix.tensor.dtype:
+            return None
+        target = targets.for_node(plan, node)
+        if not (panel := target.panel_shape(sizes.substitute(rows, plan.samples), matrix.tensor)):
+            return None
+        width, run = panel
+        return [length // run, run, columns // width, width]
+
+    def _view_key(self, var: Var) -> str:
+        """Equal for the same view of the same tensor."""
+        views, root = self.analysis.chain(var)
+        path = [(view.op, view.args[1:], len(view.results) > 1 and view) for view in views]
+        return repr([root, path, var.tensor])
+
     def _linear_key(self, node: Node) -> str | None:
         """Equal for linear layers that can be one: the same input, and weights of one kind."""
         if node.op.function not in (aten.mm.default, aten.addmm.default) or node.kwargs:
@@ -95,9 +140,7 @@ class _Freezer:
         )
         if self.is_weight(x) or not all(map(self.is_weight, [matrix, *bias])) or not is_vector:
             return None
-        views, root = self.analysis.chain(x)
-        path = [(view.op, view.args[1:], len(view.results) > 1 and view) for view in views]
-        return repr([node.op, root, path, x.tensor.offset, matrix.tensor.order])
+        return repr([node.op, self._view_key(x), matrix.tensor.order])
 
     def _is_still_held(self, group: list[Node], since: list[Node]) -> bool:
         """Whether the layers' results, or as much that was made from them, outlive `since`."""
@@ -138,6 +181,7 @@ class _Freezer:
             rows = [rewriter.emit(aten.t.default, self._repeated(matrix)) for matrix in matrices]
             matrix = rewriter.emit(aten.t.default, rewriter.emit(aten.cat.default, rows, 0))
             bias = [rewriter.emit(aten.cat.default, [*map(self._repeated, b)], 0) for b in biases]
+            self.weights.add(self.analysis.root(matrix))
             joined = rewriter.emit(first.op.function, *bias, first.args[-2], matrix)
             widths = [matrix.tensor.shape[1] for matrix in matrices]
             parts = rewriter.emit(aten.split_with_sizes.default, joined, widths, 1)
@@ -161,9 +205,9 @@ def _can_run_once(node: Node) -> bool:
     return bool(is_pure and has_tensors and not node.symbols() and not node.subgraphs())
 
 
-def _hoist(plan: Plan, weights: set[Var]) -> None:
+def _hoist(plan: Plan, weights: set[Var], staying: set[Var]) -> None:
     analysis = Analysis(plan.graph)
-    escaping = {analysis.root(var) for var in analysis.outputs}
+    staying = staying | {analysis.root(var) for var in analysis.outputs}
     known, chosen = set(weights), []
     for node in plan.graph.nodes:
         reads = node.reads()
@@ -171,7 +215,7 @@ def _hoist(plan: Plan, weights: set[Var]) -> None:
             continue
         # What grows, as a quantized weight when it is widened, is cheaper to read as it is.
         grows = sum(map(_bytes, node.results)) > sum(_bytes(analysis.root(var)) for var in reads)
-        if node.traits.view or not (grows or escaping.intersection(node.results)):
+        if node.traits.view or not (grows or staying.intersection(node.results)):
             known.update(node.results)
             chosen.append(node)
     computed = {node for node in chosen if not node.traits.view}
@@ -222,4 +266,5 @@ def freeze(plan: Plan, options: Options) -> None:
         rewriter.apply(_BATCH_NORM, freezer.fold_batch_norm)
         freezer.lay_out_kernels()
         freezer.merge_linear_layers()
-    _hoist(plan, weights)
+        unpacked = freezer.pack_matrices() if options.kernels == "auto" else set()
+    _hoist(plan, weights, unpacked)

@@ -117,6 +117,13 @@ class Target:
         """By far, although it has a rule, at the sizes that were traced."""
         return False
 
+    def panel_shape(self, rows: int, matrix: TensorType) -> tuple[int, int] | None:
+        """If a frozen `matrix` that meets so many rows is best packed: `width` and `run`.
+
+        It is then kept as ``[columns / width, length / run, width, run]``.
+        """
+        return None
+
     def kernel_order(self, shape: Shape) -> tuple[int, ...]:
         """The physical order in which a frozen ``[out, in, *window]`` kernel is best kept."""
         return (0, *range(2, len(shape)), 1)

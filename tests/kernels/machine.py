@@ -4,10 +4,12 @@ import ctypes
 import dataclasses
 import functools
 import mmap
+import re
 
 import torch
 
-from dynaxla.kernels import library, tiles
+from dynaxla.kernels import float_mode, library, tiles
+from tests.helpers import latest_executable
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "i8": torch.int8}
 _libc = ctypes.CDLL(None)
@@ -54,3 +56,16 @@ def run(kernel, sizes, operands, results):
     for a, b in zip(*outcomes, strict=True):
         assert torch.equal(a.view(torch.uint8), b.view(torch.uint8))
     return outcomes[0]
+
+
+def kernels_called():
+    text = latest_executable().hlo_modules()[0].to_string()
+    names = re.findall(r'custom_call_target="(dynaxla_\w+)"', text)
+    return [name for name in names if name != float_mode.ON_CALLER]
+
+
+def small_integers(*shape, dtype=torch.float32):
+    """Their products are exact in every form."""
+    return torch.randint(-2, 3, shape).to(dtype)
+
+

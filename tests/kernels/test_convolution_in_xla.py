@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import dynaxla
 from dynaxla.kernels import library
 from tests.helpers import check, latest_executable, on_xla, value_and_grads
-from tests.kernels.test_in_xla import kernels_called, small_integers
+from tests.kernels.machine import kernels_called, small_integers
 
 pytestmark = pytest.mark.skipif(not library.tiles.runnable(), reason="this CPU has no tile")
 EXACT = {"rtol": 0, "atol": 0}

@@ -1,7 +1,6 @@
 """Kernels inside executables: when they are used, and that they work wherever those do."""
 
 import concurrent.futures
-import re
 
 import pytest
 import torch
@@ -10,28 +9,17 @@ from torch.testing import assert_close
 
 import dynaxla
 from dynaxla.compat import ffi
-from dynaxla.kernels import float_mode, library
+from dynaxla.kernels import library
 from tests.helpers import (
     check,
-    latest_executable,
     on_xla,
     slow_except,
     temporary_bytes,
     value_and_grads,
 )
+from tests.kernels.machine import kernels_called, small_integers
 
 pytestmark = pytest.mark.skipif(not library.tiles.runnable(), reason="this CPU has no tile")
-
-
-def kernels_called():
-    text = latest_executable().hlo_modules()[0].to_string()
-    names = re.findall(r'custom_call_target="(dynaxla_\w+)"', text)
-    return [name for name in names if name != float_mode.ON_CALLER]
-
-
-def small_integers(*shape, dtype=torch.float32):
-    """Their products are exact in every form."""
-    return torch.randint(-2, 3, shape).to(dtype)
 
 
 def test_the_installed_jaxlib_has_an_interface_that_we_know():

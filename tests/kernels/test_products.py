@@ -39,13 +39,13 @@ def drawn(shape, name):
     return torch.randn(shape).to(DTYPES[name])
 
 
-def check_product(kernel, sizes, x, stored, weights, padding):
+def check_product(kernel, sizes, x, stored, weights, padding, is_offset=False):
     """`weights` is [batch, length, columns], and exact. Up to `padding` last rows are padding."""
     rows, is_exact = max(x.shape[1] - padding, 0), x.dtype is torch.int8
     x[:, rows:] = 99 if is_exact else torch.nan
     dtype = torch.int32 if is_exact else torch.float32
     unwritten = torch.full((*x.shape[:2], weights.shape[2]), 1e9).to(dtype)
-    [got] = run(kernel, sizes._replace(rows=rows), [x, *stored], [unwritten])
+    [got] = run(kernel, sizes._replace(rows=rows), [x ^ -128 if is_offset else x, *stored], [unwritten])
     assert not got[:, rows:].any()
     got, x = got[:, :rows], x[:, :rows]
     want = x.double() @ weights.double()

@@ -99,7 +99,7 @@ def _readers(main: Block) -> Mapping[Instruction, list[Instruction | None]]:
 
 def _is_convolution(op: Instruction) -> bool:
     return op.name == "custom_call" and any(
-        isinstance(library.kernel_named(name), Forward) for name in op.kernels
+        isinstance(library.kernel_of(name), Forward) for name in op.kernels
     )
 
 

@@ -37,7 +37,7 @@ def call(
 
     A size may be symbolic, or a scalar value.
     """
-    assert len(operands) + len(results) == kernel.buffer_count
+    assert len(operands) + len(results) <= kernel.buffer_count
     flat = library.flattened(sizes)
     vector = hlo.constant([size if isinstance(size, int) else 0 for size in flat], hlo.i64)
     for position, size in enumerate(flat):

@@ -15,11 +15,11 @@ from dynaxla.targets.cpu import kernel_calls
 from dynaxla.targets.cpu.products import free_letters, grouped, minor_letter, ungrouped, volume
 
 # Where the kernel is the default. With fewer weights, it saves less than generating it costs.
-_FEWEST_WEIGHTS = 2**14
-# With more rows, YNNPACK's packing pays, and it comes as near the peak as the kernel does.
+FEWEST_WEIGHTS = 2**14
+# With more rows, packing the weights pays.
 _MANY_ROWS = 128
 # Up to here, a product waits for memory rather than for arithmetic.
-_FEW_ROWS = 8
+FEW_ROWS = 8
 # Longer rows of weights crowd each other out of the first-level cache.
 _LONG_ROW_BYTES = 6 * 1024
 # In a shorter sum of int8, adding up the lanes takes longer than the dot instructions do.
@@ -36,14 +36,14 @@ def shape_of(equation: Equation, a: Value, b: Value) -> Shape:
     )
 
 
-def _sums_minor(equation: Equation, b: Value) -> bool:
+def sums_minor(equation: Equation, b: Value) -> bool:
     return minor_letter(b, equation.right) in equation.summed
 
 
 def can_multiply(tile: Tile, equation: Equation, a: Value, b: Value, dtype: DType) -> bool:
     shape, is_integer = shape_of(equation, a, b), a.dtype is b.dtype is hlo.i8 and dtype is hlo.i32
     is_float = dtype is hlo.f32 and {a.dtype.name, b.dtype.name} <= FORMATS.keys()
-    if _sums_minor(equation, b):
+    if sums_minor(equation, b):
         fits = shape.length >= dots.SHORTEST and shape.columns >= tile.columns
         return fits and (is_float or is_integer)
     return is_float and shape.columns >= panels.width_of(tile, FORMATS["f32"])
@@ -51,29 +51,29 @@ def can_multiply(tile: Tile, equation: Equation, a: Value, b: Value, dtype: DTyp
 
 def _has_instruction(tile: Tile, equation: Equation, b: Value, factors: DType) -> bool:
     """Whether the kernel would multiply narrow `factors` without widening them."""
-    return _sums_minor(equation, b) and tiles.has_dot(tile, factors.name)
+    return sums_minor(equation, b) and tiles.has_dot(tile, factors.name)
 
 
 def most_rows(tile: Tile, equation: Equation, a: Value, b: Value, factors: DType) -> float:
     """Up to which the kernel is faster than any form in plain StableHLO."""
     _, _, columns, length = shape_of(equation, a, b)
-    if columns * length < _FEWEST_WEIGHTS:
+    if columns * length < FEWEST_WEIGHTS:
         return 0
-    if not _sums_minor(equation, b):
-        return 0 if b.dtype is hlo.f32 else _FEW_ROWS
-    if factors in (hlo.bf16, hlo.i8) and _has_better_instructions(tile, factors):
-        return _FEW_ROWS
+    if not sums_minor(equation, b):
+        return 0 if b.dtype is hlo.f32 else FEW_ROWS
+    if factors in (hlo.bf16, hlo.i8) and has_better_instructions(tile, factors):
+        return FEW_ROWS
     if factors is hlo.i8 and length < _SHORT_INTEGER_SUM:
-        return _FEW_ROWS
+        return FEW_ROWS
     if factors is hlo.i8 and tiles.has_dot(tile, "i8"):
         return math.inf
     # Other weights YNNPACK would have to convert, which costs it more.
     if b.dtype is factors and length * factors.bits // 8 > _LONG_ROW_BYTES and factors.is_float:
-        return tile.rows if factors is hlo.f32 else _FEW_ROWS
+        return tile.rows if factors is hlo.f32 else FEW_ROWS
     return _MANY_ROWS
 
 
-def _has_better_instructions(tile: Tile, factors: DType) -> bool:
+def has_better_instructions(tile: Tile, factors: DType) -> bool:
     """Whether the CPU multiplies narrow matrices in a way that only YNNPACK may use."""
     if factors is hlo.bf16 and not tiles.has_dot(tile, "bf16"):
         return True
@@ -91,7 +91,7 @@ def multiply(
     x = stored(hlo.convert(x, factors if is_narrow or factors is hlo.i8 else hlo.f32))
     weights = hlo.convert(b, factors) if is_narrow else b
     formats = FORMATS[x.dtype.name], FORMATS[weights.dtype.name]
-    if _sums_minor(equation, b):
+    if sums_minor(equation, b):
         weights = grouped(weights, right, batch, columns, summed)
         planned: dots.Plan | panels.Plan = dots.plan(tile, *formats, is_narrow, shape)
     else:

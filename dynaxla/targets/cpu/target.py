@@ -3,11 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+import torch
+
 from dynaxla import hlo
 from dynaxla.compat.tensors import float32_precision
 from dynaxla.hlo.graph import Block
-from dynaxla.ir.plan import Node, Plan
+from dynaxla.ir.plan import Node, Plan, TensorType
 from dynaxla.ir.sizes import Shape
+from dynaxla.kernels import tasks
 from dynaxla.lowering.all_rules import import_modules
 from dynaxla.settings import Settings
 from dynaxla.targets.base import CostModel, Target
@@ -17,7 +20,9 @@ from dynaxla.targets.cpu import (
     denormals,
     folding,
     fusion,
+    kernel_gemm,
     narrow,
+    product_epilogues,
     rules,
     scheduling,
     transposes,
@@ -26,6 +31,7 @@ from dynaxla.targets.cpu import (
 
 import_modules(rules)
 
+_PACKED_TYPES = {torch.float32: hlo.f32, torch.bfloat16: hlo.bf16, torch.int8: hlo.i8}
 _YNNPACK_FUSION = "xla_cpu_experimental_ynn_fusion_type"
 _FLAGS: dict[str, Any] = {
     # YNNPACK's fused reductions drop NaN, and Eigen's convolutions are faster than its own. The
@@ -55,6 +61,7 @@ class CPU(Target):
     cost_model = CostModel(flops=100e9, weight_bytes=10e9, activation_bytes=30e9)
     hlo_passes: Sequence[Callable[[Block], None]] = (
         convolution_epilogues.fuse,
+        product_epilogues.fuse,
         *Target.hlo_passes,
         denormals.hide_constants,
         denormals.extend_functions,
@@ -92,6 +99,14 @@ class CPU(Target):
 
     def is_faster_in_aten(self, node: Node, plan: Plan) -> bool:
         return delegation.is_faster_in_aten(node, plan)
+
+    def panel_shape(self, rows: int, matrix: TensorType) -> tuple[int, int] | None:
+        length, columns = map(int, matrix.shape)
+        dtype = _PACKED_TYPES.get(matrix.dtype)
+        # Such a product would round the panels to bfloat16 on every call.
+        if not dtype or (dtype is hlo.f32 and self.precisions()[0] == "bf16"):
+            return None
+        return kernel_gemm.panel_shape(tasks.Shape(1, rows, columns, length), dtype)
 
     def kernel_order(self, shape: Shape) -> tuple[int, ...]:
         return (*range(2, len(shape)), 1, 0)

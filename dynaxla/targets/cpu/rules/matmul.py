@@ -11,7 +11,7 @@ from dynaxla.ir.sizes import Dim
 from dynaxla.lowering import tuning
 from dynaxla.lowering.context import settings
 from dynaxla.lowering.rules import matmul
-from dynaxla.targets.cpu import host, kernel_calls, kernel_products, products
+from dynaxla.targets.cpu import host, kernel_calls, kernel_gemm, kernel_products, products
 from dynaxla.targets.cpu.narrow import as_stored
 from dynaxla.targets.cpu.products import free_letters, minor_letter, volume
 
@@ -87,16 +87,24 @@ def _forms(
         mirrored = _forms(Equation(right, left, output), b, a, dtype, factors, dims)
         return {name: _swapped(form) for name, form in mirrored.items()}
     forms, tile = _plain_forms(equation, a, b, dtype, factors), kernel_calls.tile()
-    if not tile or not kernel_products.can_multiply(tile, equation, a, b, dtype):
+    if not tile:
         return forms
     true_rows = merge(dims[letter] for letter in free_letters(equation, left))
-    forms["kernel"] = functools.partial(
-        kernel_products.multiply, tile, equation, factors, true_rows
-    )
-    # A loop computes the large operand as it goes, where the kernel would need it stored.
-    is_fused = "loop" in forms and not _is_in_memory(b)
-    wins = not is_fused and rows <= kernel_products.most_rows(tile, equation, a, b, factors)
-    return tuning.preferring("kernel", forms) if wins else forms
+    problem, bound = (tile, equation, a, b, factors), (tile, equation, factors, true_rows)
+    if kernel_products.can_multiply(tile, equation, a, b, dtype):
+        forms["kernel"] = functools.partial(kernel_products.multiply, *bound)
+        # A loop computes the large operand as it goes, where the kernel would need it stored.
+        is_fused = "loop" in forms and not _is_in_memory(b)
+        if not is_fused and rows <= kernel_products.most_rows(*problem):
+            forms = tuning.preferring("kernel", forms)
+    if kernel_gemm.can_multiply(*problem):
+        forms["gemm"] = functools.partial(kernel_gemm.multiply, *bound)
+        if kernel_gemm.as_packed(equation, b, factors) is not None:
+            # Any other form would first have to unpack it.
+            return {"gemm": forms["gemm"]}
+        if "split" not in forms and kernel_gemm.wins(*problem):
+            forms = tuning.preferring("gemm", forms)
+    return forms
 
 
 def _plain_forms(
