@@ -118,7 +118,9 @@ class Epilogue:
                 if step.has_columns:
                     value = stored.read(at + row * columns * int(step.has_rows) + column, lanes)
                 else:
-                    value = stored.widen(code, code.splat((at + row * int(step.has_rows)).load(), lanes))
+                    value = stored.widen(
+                        code, code.splat((at + row * int(step.has_rows)).load(), lanes)
+                    )
             values.append(value)
         result = rounded if self.steps else sums
         (next(operands).to(result.type.element) + row * columns + column).store(result)

@@ -8,7 +8,7 @@ one float32, or the two bfloat16 or four int8 that a dot instruction takes at on
 import contextlib
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -84,7 +84,7 @@ class Gemm(Kernel):
     inputs: Format
     weights: Format
     layout: Layout
-    epilogue: Epilogue = Epilogue()
+    epilogue: Epilogue = field(default_factory=Epilogue)
 
     sizes_type = Sizes
     buffer_count = 3 + MOST_READS
@@ -92,7 +92,9 @@ class Gemm(Kernel):
 
     @property
     def name(self) -> str:
-        return f"gemm_{self.inputs.name}_{self.weights.name}_{self.layout.value}{self.epilogue.name}"
+        return (
+            f"gemm_{self.inputs.name}_{self.weights.name}_{self.layout.value}{self.epilogue.name}"
+        )
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -138,7 +140,11 @@ class _Weights:
         k = word * self.kernel.per_word
         if self.kernel.layout is Layout.MATRIX:
             return self.first + k * self.stride + column
-        return self.first + column * self.length + k * (1 if self.kernel.layout is Layout.LINEAR else WIDTH)
+        return (
+            self.first
+            + column * self.length
+            + k * (1 if self.kernel.layout is Layout.LINEAR else WIDTH)
+        )
 
     def panel(self, column: Int, start: Int, stop: Int) -> Pointer:
         """[words, WIDTH], for the words from `start`."""
@@ -182,7 +188,11 @@ class _Weights:
     def prefetch(self, corner: Pointer) -> None:
         """The next few lines of the block at `corner`, in the order of memory."""
         code, kernel, in_line = self.code, self.kernel, CACHE_LINE // self.kernel.weights.size
-        stretches = {Layout.LINEAR: WIDTH, Layout.MATRIX: _BLOCK * kernel.per_word, Layout.PACKED: 1}
+        stretches = {
+            Layout.LINEAR: WIDTH,
+            Layout.MATRIX: _BLOCK * kernel.per_word,
+            Layout.PACKED: 1,
+        }
         first, across = Int(code, self.next_line.value), kernel.lines // stretches[kernel.layout]
         stop = code.minimum(first + self.sizes.fetched, kernel.lines)
         with code.loop(first, stop) as line:
@@ -315,5 +325,7 @@ def plan(tile: Tile, inputs: Format, weights: Format, layout: Layout, shape: tas
     task_rows = even_part(rows, min(wanted, _TASK_ROWS), most)
     block = even_part(words, _BLOCK, _WORDS_IN_LINE)
     fetched = ceil_div(kernel.lines, task_rows // most * block // _WORDS_IN_LINE)
-    cut = tasks.Cut(panels * ceil_div(rows, task_rows), threads, rows, rows, columns, words, task_rows, WIDTH)
+    cut = tasks.Cut(
+        panels * ceil_div(rows, task_rows), threads, rows, rows, columns, words, task_rows, WIDTH
+    )
     return kernel, Sizes(*cut, block, fetched)

@@ -113,7 +113,11 @@ class _Freezer:
         if node.op.function not in _PRODUCTS:
             return None
         plan, (x, matrix) = self.rewriter.plan, node.args[-2:]
-        if self.is_weight(x) or not self.is_weight(matrix) or sizes.symbols_of(*matrix.tensor.shape):
+        if (
+            self.is_weight(x)
+            or not self.is_weight(matrix)
+            or sizes.symbols_of(*matrix.tensor.shape)
+        ):
             return None
         (length, columns), rows = matrix.tensor.shape, x.tensor.shape[0]
         if x.tensor.dtype != matrix.tensor.dtype:

@@ -67,5 +67,3 @@ def kernels_called():
 def small_integers(*shape, dtype=torch.float32):
     """Their products are exact in every form."""
     return torch.randint(-2, 3, shape).to(dtype)
-
-

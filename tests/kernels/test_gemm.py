@@ -100,7 +100,9 @@ def floats_of_every_size():
 
 
 @every_tile
-@pytest.mark.parametrize("name, function", [("exponential", torch.exp), ("tanh", torch.tanh), ("chlo.erf", torch.erf)])
+@pytest.mark.parametrize(
+    "name, function", [("exponential", torch.exp), ("tanh", torch.tanh), ("chlo.erf", torch.erf)]
+)
 def test_functions_are_within_two_units_in_the_last_place(tile, name, function):
     x, got = applied(tile, name, floats_of_every_size())
     want = function(x.double()).float()
@@ -140,12 +142,16 @@ def test_what_this_cpu_cannot_run_compiles(tile):
     steps = [Step("f32", "convert", (0,)), Step("bf16", "chlo.erf", (1,))]
     for name in ("f32", *tile.dots):
         if tile not in tiles.runnable() or (name != "f32" and not tiles.has_dot(tile, name)):
-            kernel = gemm.Gemm(tile, FORMATS[name], FORMATS[name], Layout.LINEAR, Epilogue(tuple(steps)))
+            kernel = gemm.Gemm(
+                tile, FORMATS[name], FORMATS[name], Layout.LINEAR, Epilogue(tuple(steps))
+            )
             assert b"run_task" in library.generate(kernel)
 
 
 def test_every_operation_keeps_its_meaning():
-    a, b = torch.cartesian_prod(*[torch.tensor([-2.5, 0, 1, 3, 7, math.inf, -math.inf, math.nan])] * 2).T
+    a, b = torch.cartesian_prod(
+        *[torch.tensor([-2.5, 0, 1, 3, 7, math.inf, -math.inf, math.nan])] * 2
+    ).T
     names = "add", "minimum", "maximum"
     comparisons = [name for name in OPERATIONS if name.isupper()]
     reads, x, w = [Read("f32", False, True)] * 2, torch.ones(1, 1, 16), torch.ones(1, 64, 16)
@@ -164,7 +170,9 @@ def fused_products():
 
 
 @is_default
-@pytest.mark.parametrize("dtype", slow_except([torch.float32, torch.bfloat16, torch.half], torch.float32))
+@pytest.mark.parametrize(
+    "dtype", slow_except([torch.float32, torch.bfloat16, torch.half], torch.float32)
+)
 def test_what_follows_a_product_needs_no_memory(dtype):
     def layers(x, weights, bias, residual):
         a, b, c, d, e = (F.linear(x, weight, bias) for weight in weights)
@@ -209,7 +217,9 @@ def test_padded_rows_reach_no_result():
 @pytest.mark.parametrize("dtype", slow_except([torch.float32, torch.bfloat16], torch.float32))
 def test_both_gradients(dtype):
     arguments = [small_integers(*shape, dtype=dtype) for shape in ((256, 128), (192, 128), (192,))]
-    assert_close(value_and_grads(on_xla(F.linear), *arguments), value_and_grads(F.linear, *arguments))
+    assert_close(
+        value_and_grads(on_xla(F.linear), *arguments), value_and_grads(F.linear, *arguments)
+    )
     if dtype is torch.float32:
         assert sum("_gemm_" in name for name in kernels_called()) == 2
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import dynaxla
 from dynaxla.compat import ffi
-from dynaxla.kernels import library
+from dynaxla.kernels import float_mode, library
 from tests.helpers import (
     check,
     on_xla,

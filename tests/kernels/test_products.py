@@ -45,7 +45,9 @@ def check_product(kernel, sizes, x, stored, weights, padding, is_offset=False):
     x[:, rows:] = 99 if is_exact else torch.nan
     dtype = torch.int32 if is_exact else torch.float32
     unwritten = torch.full((*x.shape[:2], weights.shape[2]), 1e9).to(dtype)
-    [got] = run(kernel, sizes._replace(rows=rows), [x ^ -128 if is_offset else x, *stored], [unwritten])
+    [got] = run(
+        kernel, sizes._replace(rows=rows), [x ^ -128 if is_offset else x, *stored], [unwritten]
+    )
     assert not got[:, rows:].any()
     got, x = got[:, :rows], x[:, :rows]
     want = x.double() @ weights.double()

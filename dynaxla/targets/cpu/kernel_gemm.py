@@ -1,4 +1,4 @@
-"""Products of many rows in our own kernel. product_epilogues.py later adds to it the ops that follow."""
+"""Products of many rows in our own kernel. product_epilogues.py adds the ops that follow."""
 
 from dynaxla import hlo
 from dynaxla.hlo import DType, Value, static
@@ -52,7 +52,10 @@ def can_multiply(tile: Tile, equation: Equation, a: Value, b: Value, factors: DT
 
 
 def wins(tile: Tile, equation: Equation, a: Value, b: Value, factors: DType) -> bool:
-    shape, rival = shape_of(equation, a, b), kernel_products.most_rows(tile, equation, a, b, factors)
+    shape, rival = (
+        shape_of(equation, a, b),
+        kernel_products.most_rows(tile, equation, a, b, factors),
+    )
     if not kernel_products.sums_minor(equation, b) and b.dtype is hlo.f32:
         # Such weights YNNPACK packs faster.
         rival = _PACKING_ROWS / 2
@@ -93,7 +96,9 @@ def multiply(
     else:
         layout, weights = Layout.MATRIX, grouped(b, right, batch, *reversed(axes))
     weights = weights if factors is hlo.f32 else hlo.convert(weights, factors)
-    kernel, sizes = gemm.plan(tile, FORMATS[factors.name], FORMATS[weights.dtype.name], layout, shape)
+    kernel, sizes = gemm.plan(
+        tile, FORMATS[factors.name], FORMATS[weights.dtype.name], layout, shape
+    )
     sizes = sizes._replace(rows=kernel_calls.prefix(rows))
     operands = [stored(x ^ -128 if kernel.is_offset else x), stored(weights)]
     result = shape[:3], hlo.i32 if factors is hlo.i8 else hlo.f32

@@ -100,7 +100,9 @@ class _Chain:
         self.numbers[op] = arguments[0] if _keeps_values(op) else len(self.steps)
         return True
 
-    def grow(self, readers: Mapping[Instruction, set[Instruction]], taken: set[Instruction]) -> None:
+    def grow(
+        self, readers: Mapping[Instruction, set[Instruction]], taken: set[Instruction]
+    ) -> None:
         pending = set(readers[self.product])
         while pending and len(self.numbers) < _MOST_OPS:
             op = min(pending, key=lambda op: self.position.get(op, math.inf))
@@ -140,4 +142,4 @@ def fuse(main: Block) -> None:
             if chain.last is not op:
                 taken.update(x for x in chain.numbers if position[x] <= position[chain.last])
                 chains[chain.last], chain.last.location = chain, op.location
-        rebuild(block, chains, lambda op, of=chains: of[op].fused())
+        rebuild(block, chains, lambda op, of=chains: of[op].fused())  # type: ignore[misc]
