@@ -227,6 +227,8 @@ def test_hidden_nan_and_infinity_spread_as_in_eager(queries, keys, causal):
         x[0, head, min(110, x.shape[2] - 1), 3] = x[0, head, -1, 5] = number
     arguments = case, 0.125, query, key, value, mask, grad
     got, want = by_kernels(TILES[-1], "bf16", *arguments), by_aten(torch.float32, *arguments)
+    # Only backward reads the logsumexp. Where a row's result is NaN, eager's may be infinite.
+    want[1].masked_fill_(want[0].isnan().all(-1) & want[1].isposinf(), math.nan)
     for ours, eager in zip(got, want, strict=True):
         torch.testing.assert_close(ours, eager, equal_nan=True, rtol=1e-4, atol=1e-4)
 

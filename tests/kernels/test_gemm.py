@@ -16,7 +16,7 @@ from dynaxla.kernels.epilogue import OPERATIONS, Epilogue, Read, Step
 from dynaxla.kernels.formats import FORMATS
 from dynaxla.kernels.gemm import Layout
 from dynaxla.kernels.tasks import Shape
-from tests.helpers import check, on_xla, slow_except, temporary_bytes, value_and_grads
+from tests.helpers import check, on_xla, slow_except, temporary_bytes
 from tests.kernels.machine import DTYPES, TILES, kernels_called, run, small_integers
 from tests.kernels.test_products import check_product, drawn
 
@@ -217,9 +217,11 @@ def test_padded_rows_reach_no_result():
 @pytest.mark.parametrize("dtype", slow_except([torch.float32, torch.bfloat16], torch.float32))
 def test_both_gradients(dtype):
     arguments = [small_integers(*shape, dtype=dtype) for shape in ((256, 128), (192, 128), (192,))]
-    assert_close(
-        value_and_grads(on_xla(F.linear), *arguments), value_and_grads(F.linear, *arguments)
+    arguments, grad = [x.requires_grad_() for x in arguments], small_integers(256, 192, dtype=dtype)
+    got, want = (
+        torch.autograd.grad(f(*arguments), arguments, grad) for f in (on_xla(F.linear), F.linear)
     )
+    assert_close(got, want, rtol=0, atol=0)
     if dtype is torch.float32:
         assert sum("_gemm_" in name for name in kernels_called()) == 2
 
