@@ -11,6 +11,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 _BOOKKEEPING = vars(torch.nn.Module()).keys() - {"training"}
 
+on_real_tensors = _disable_current_modes
+"""Lets code read a tensor's values, although torch is tracing with fake ones."""
+
 
 def attributes(module: torch.nn.Module) -> dict[str, Any]:
     own = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
@@ -22,7 +25,7 @@ def digest(tensor: torch.Tensor) -> Any:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
         return None
     try:
-        with _disable_current_modes():
+        with on_real_tensors():
             plain = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
             data = plain.reshape(-1).view(torch.uint8).numpy()
     except (RuntimeError, TypeError):
@@ -45,3 +48,15 @@ def has_pending_write(ids: Container[int], names: Container[str], any_name: bool
         elif (is_named or any_name) if written else effects.is_modified(variable):
             return True
     return False
+
+
+def written_inputs() -> list[torch.Tensor]:
+    """The real tensors that the code which Dynamo has traced so far writes in place."""
+    tracer = InstructionTranslator.current_tx().output.root_tracer
+    inputs = [node.meta for node in tracer.graph.find_nodes(op="placeholder")]
+    tensors = [meta for meta in inputs if isinstance(meta.get("example_value"), torch.Tensor)]
+    return [
+        meta["grapharg"].example
+        for meta, version in zip(tensors, tracer._input_versions_at_beginning, strict=False)
+        if meta["example_value"]._version != version
+    ]

@@ -240,7 +240,21 @@ def snapshot(value: Any) -> Hashable:
     return tuple(_Walk(value).facts)
 
 
+def _addresses(value: Any) -> tuple[int, int]:
+    """Where the memory of a tensor or an array starts and ends."""
+    if isinstance(value, np.ndarray):
+        return np.lib.array_utils.byte_bounds(value)
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+        return 0, 0
+    storage = value.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
 def is_about_to_change(value: Any) -> bool:
     """Whether the graph that Dynamo is tracing has written to something that `value` reads."""
     walk = _Walk(value)
+    for start, end in map(_addresses, captured.written_inputs()):
+        read = (_addresses(seen) for _, seen in walk.seen.values())
+        if any(max(start, first) < min(end, last) for first, last in read):
+            return True
     return captured.has_pending_write(walk.seen.keys() | walk.holders, walk.names, walk.reflects)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import torch
 
 from dynaxla import devices, hlo, targets
-from dynaxla.compat import jax_modules
+from dynaxla.compat import captured, jax_modules
 from dynaxla.errors import require
 from dynaxla.lowering.promotion import HLO_TYPES
 from dynaxla.lowering.table import PORTABLE
@@ -82,7 +82,7 @@ class Trace:
         self.x64, self.edition = x64, edition
         self.structure: Any = None
         """How the results nest, for whoever traced it to fill in."""
-        with self._settings():
+        with self._settings(), captured.on_real_tensors():
             # A new function each time, for which JAX has kept no trace.
             jitted = jax.jit(lambda *arrays: function(*arrays), keep_unused=True)
             self._traced = jitted.trace(*(type_.abstract for type_ in types))

@@ -199,3 +199,19 @@ def test_a_write_in_the_compiled_function_itself_is_seen():
 
     assert on_xla(model, fullgraph=False)(torch.ones(1)).tolist() == [3, 6, 7]
     assert on_xla(counting)(torch.ones(1)).item() == 7
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_an_in_place_write_earlier_in_the_graph_is_seen(as_array):
+    scale = torch.ones(3)
+    read = scale.numpy() if as_array else scale
+    scaled = dynaxla.from_jax(lambda x: x * np.asarray(read))
+
+    def step(x):
+        scale[1:].add_(1)
+        return scaled(x) + 1
+
+    fast = torch.compile(step, backend="dynaxla")
+    for _ in range(3):
+        assert torch.equal(fast(torch.ones(3)), scale + 1)
+    assert scale.tolist() == [1, 4, 4] and dynaxla.stats().executions
