@@ -5,9 +5,7 @@ of rows over it. The inputs are read where they lie. The summed axis is counted 
 one float32, or the two bfloat16 or four int8 that a dot instruction takes at once.
 """
 
-import contextlib
 import enum
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -38,12 +36,20 @@ WIDTH = 64
 """The columns of a panel. A last, partial one steps back, so a product must have as many."""
 SHORTEST = 16
 """The same for the words of the summed axis."""
-# A panel is as large as a first-level cache, and a task's sums fit any second-level one.
-_BLOCK, _TASK_ROWS = 128, 384
+# A block's strip is at most as large as a first-level cache. A longer sum would lose accuracy.
+_STRIP_BYTES, _LONGEST_BLOCK = 32 * 1024, 256
+# A task's sums fit any second-level cache.
+_TASK_ROWS = 384
+_UNROLLED = 2
 _TASKS_WANTED, _FEWEST_TASK_ROWS = 16, 144
 # The rows of a tile, and of the smaller one that takes those that are left.
 _TILE_ROWS = 6, 2
 _WORDS_IN_LINE = CACHE_LINE // 4
+
+
+def strip_of(tile: Tile) -> int:
+    """The columns that a tile has. A panel is stored strip by strip, so that it reads one run."""
+    return tile.rows * tile.columns // _TILE_ROWS[0] * tile.lanes
 
 
 class Sizes(NamedTuple):
@@ -70,7 +76,7 @@ class Layout(enum.Enum):
     MATRIX = "kn"
     """[length, columns]"""
     PACKED = "packed"
-    """[panels, words, WIDTH, elements of a word], in the format of the inputs."""
+    """[strips, words, columns of a strip, elements of a word], in the format of the inputs."""
 
 
 @dataclass(frozen=True)
@@ -110,9 +116,18 @@ class Gemm(Kernel):
         return i32 if self.inputs.name == "i8" else f32
 
     @property
+    def strip(self) -> int:
+        return strip_of(self.tile)
+
+    @property
+    def block(self) -> int:
+        """Its words, at most."""
+        return min(_STRIP_BYTES // (4 * self.strip), _LONGEST_BLOCK)
+
+    @property
     def lines(self) -> int:
         """The cache lines of a whole block of weights."""
-        return _BLOCK * self.per_word * WIDTH * self.weights.size // CACHE_LINE
+        return self.block * self.per_word * WIDTH * self.weights.size // CACHE_LINE
 
     @property
     def is_offset(self) -> bool:
@@ -126,6 +141,17 @@ class Gemm(Kernel):
         return replace(self, epilogue=Epilogue()), own
 
 
+class _Panel(NamedTuple):
+    first: Pointer
+    strip: int
+    pitch: Int
+    """From one strip to the next."""
+
+    def at(self, word: Int, column: Int | int) -> Pointer:
+        strips = self.pitch * (column // self.strip)
+        return self.first + strips + word * self.strip + column % self.strip
+
+
 class _Weights:
     """Those of one matrix of the batch, as blocks of panels."""
 
@@ -133,43 +159,49 @@ class _Weights:
         self.kernel, self.sizes, self.code = kernel, sizes, batch.code
         self.lanes, self.length = kernel.tile.lanes, sizes.length * kernel.per_word
         self.first = stored.to(kernel.weights.element) + batch * sizes.columns * self.length
-        self.stride = self.length if kernel.layout is Layout.LINEAR else sizes.columns
+        # A block lies in memory as so many stretches, so many elements apart.
+        self.stretches, self.stride = {
+            Layout.LINEAR: (WIDTH, self.length),
+            Layout.MATRIX: (kernel.block * kernel.per_word, sizes.columns),
+            Layout.PACKED: (WIDTH // kernel.strip, self.length * kernel.strip),
+        }[kernel.layout]
         self.next_line = Variable(self.code, i64(0))
 
     def at(self, column: Int, word: Int) -> Pointer:
-        k = word * self.kernel.per_word
-        if self.kernel.layout is Layout.MATRIX:
+        k, layout = word * self.kernel.per_word, self.kernel.layout
+        if layout is Layout.MATRIX:
             return self.first + k * self.stride + column
-        return (
-            self.first
-            + column * self.length
-            + k * (1 if self.kernel.layout is Layout.LINEAR else WIDTH)
-        )
+        step = 1 if layout is Layout.LINEAR else self.kernel.strip
+        return self.first + column * self.length + k * step
 
-    def panel(self, column: Int, start: Int, stop: Int) -> Pointer:
-        """[words, WIDTH], for the words from `start`."""
+    def panel(self, column: Int, start: Int, stop: Int) -> _Panel:
+        """With the words from `start` to `stop`, which keep their numbers."""
+        code, strip = self.code, self.kernel.strip
         self.next_line.value = i64(0)
         if self.kernel.layout is Layout.PACKED:
-            return self.at(column, start).to(f32)
-        # Transposing a short last block steps back into the margin before the panel.
-        panel = self.code.on_stack(f32, (SHORTEST + _BLOCK) * WIDTH) + SHORTEST * WIDTH
+            first = (self.first + column * self.length).to(f32)
+            return _Panel(first, strip, self.sizes.length * strip)
+        # Transposing a short last block steps back into the margin before each strip.
+        words = SHORTEST + self.kernel.block
+        first = code.on_stack(f32, words * WIDTH) + (start - SHORTEST) * -strip
+        panel = _Panel(first, strip, Int(code, i64(words * strip)))
         pack = self._transpose if self.kernel.layout is Layout.LINEAR else self._interleave
-        pack(panel + start * -WIDTH, column, start, stop)
+        pack(panel, column, start, stop)
         return panel
 
-    def _transpose(self, into: Pointer, column: Int, start: Int, stop: Int) -> None:
+    def _transpose(self, into: _Panel, column: Int, start: Int, stop: Int) -> None:
         code, lanes, kernel = self.code, self.lanes, self.kernel
         with code.loop(0, WIDTH, lanes) as offset, code.loop(start, stop, lanes) as wanted:
             word = code.minimum(wanted, stop - lanes)
-            source, target = self.at(column + offset, word), into + word * WIDTH + offset
+            source, target = self.at(column + offset, word), into.at(word, offset)
             words = (
                 kernel.weights.read(at, lanes) if kernel.per_word == 1 else at.to(f32).load(lanes)
                 for at in (source + self.stride * i for i in range(lanes))
             )
             for i, vector in enumerate(vectors.transposed(code, words)):
-                (target + i * WIDTH).store(vector)
+                (target + i * into.strip).store(vector)
 
-    def _interleave(self, into: Pointer, column: Int, start: Int, stop: Int) -> None:
+    def _interleave(self, into: _Panel, column: Int, start: Int, stop: Int) -> None:
         code, lanes, kernel = self.code, self.lanes, self.kernel
 
         def words(at: Pointer) -> Value:
@@ -183,28 +215,24 @@ class _Weights:
 
         with code.loop(start, stop) as word:
             source = self.at(column, word)
-            (into + word * WIDTH).store_all(words(source + i) for i in range(0, WIDTH, lanes))
+            for i in range(0, WIDTH, lanes):
+                into.at(word, i).store(words(source + i))
 
     def prefetch(self, corner: Pointer) -> None:
         """The next few lines of the block at `corner`, in the order of memory."""
         code, kernel, in_line = self.code, self.kernel, CACHE_LINE // self.kernel.weights.size
-        stretches = {
-            Layout.LINEAR: WIDTH,
-            Layout.MATRIX: _BLOCK * kernel.per_word,
-            Layout.PACKED: 1,
-        }
-        first, across = Int(code, self.next_line.value), kernel.lines // stretches[kernel.layout]
-        stop = code.minimum(first + self.sizes.fetched, kernel.lines)
-        with code.loop(first, stop) as line:
-            (corner + line // across * self.stride + line % across * in_line).prefetch()
-        self.next_line.value = stop.value
+        first, across = Int(code, self.next_line.value), kernel.lines // self.stretches
+        with code.if_then(first < kernel.lines):
+            with code.loop(first, first + self.sizes.fetched) as line:
+                (corner + line // across * self.stride + line % across * in_line).prefetch()
+            self.next_line.value = (first + self.sizes.fetched).value
 
 
 class _Block(NamedTuple):
     start: Int
     stop: Int
     column: Int
-    panel: Pointer
+    panel: _Panel
     initial: Pointer | None
     """What each column's sums start from, if not zero."""
     ahead: Pointer
@@ -229,46 +257,48 @@ class _Task:
             instruction = self.kernel.tile.dots[self.kernel.inputs.name]
             total.value = instruction.on_words(self.code, total.value, x, weights)
 
-    def _initial_sums(self, panel: Pointer, count: Int) -> Pointer:
+    def _initial_sums(self, panel: _Panel, start: Int, stop: Int) -> Pointer:
         """What cancels the 128 that was added to each input."""
         code, lanes = self.code, self.lanes
         offsets = ir.VectorType(i32, lanes)(0x80808080)
         totals = [Variable(code, zeros(i32, lanes)) for _ in range(WIDTH // lanes)]
-        with code.loop(0, count) as k:
+        with code.loop(start, stop) as k:
             for j, total in enumerate(totals):
-                self._add_products(total, offsets, (panel + k * WIDTH + j * lanes).load(lanes))
+                self._add_products(total, offsets, panel.at(k, j * lanes).load(lanes))
         initial = code.on_stack(i32, WIDTH)
         initial.store_all(code.neg(total.value) for total in totals)
         return initial
 
-    @contextlib.contextmanager
-    def _each_word(self, row: Int, rows: int, block: _Block) -> Iterator[tuple[Int, list[Pointer]]]:
-        """Its position in the panel, and the rows' inputs. It prefetches the next tile's."""
-        code, length = self.code, self.sizes.length
-        inputs = [self.x + index * length for index in self.part.rows_from(row, rows)]
-        with code.loop(block.start, block.stop, _WORDS_IN_LINE) as first:
-            self.weights.prefetch(block.ahead)
-            for at in inputs:
-                (at + length * rows + first).prefetch(level=1)
-            with code.loop(first, code.minimum(first + _WORDS_IN_LINE, block.stop)) as k:
-                yield k - block.start, [at + k for at in inputs]
+    def _add_word(self, totals: list[list[Variable]], inputs: list[Pointer], at: Pointer) -> None:
+        weights = [(at + j).load(self.lanes) for j in range(0, self.kernel.strip, self.lanes)]
+        for own, address in zip(totals, inputs, strict=True):
+            x = self.code.splat(address.load(), self.lanes)
+            for total, vector in zip(own, weights, strict=True):
+                self._add_products(total, x, vector)
 
     def _tile(self, row: Int, rows: int, block: _Block) -> None:
-        code, lanes, tile, initial = self.code, self.lanes, self.kernel.tile, block.initial
-        width = tile.rows * tile.columns // _TILE_ROWS[0] * lanes
-        with code.loop(0, WIDTH, width) as offset:
+        code, lanes, strip, initial = self.code, self.lanes, self.kernel.strip, block.initial
+        inputs = [self.x + index * self.sizes.length for index in self.part.rows_from(row, rows)]
+        whole_lines = block.stop - (block.stop - block.start) % _WORDS_IN_LINE
+        with code.loop(0, WIDTH // strip) as number:
+            offset = number * strip
             firsts = [
                 (initial + offset + j).load(lanes) if initial else zeros(self.kernel.total, lanes)
-                for j in range(0, width, lanes)
+                for j in range(0, strip, lanes)
             ]
             totals = [[Variable(code, first) for first in firsts] for _ in range(rows)]
-            with self._each_word(row, rows, block) as (k, inputs):
-                at = block.panel + k * WIDTH + offset
-                weights = [(at + j).load(lanes) for j in range(0, width, lanes)]
-                for own, address in zip(totals, inputs, strict=True):
-                    x = code.splat(address.load(), lanes)
-                    for total, vector in zip(own, weights, strict=True):
-                        self._add_products(total, x, vector)
+            weights = block.panel.first + block.panel.pitch * number
+            with code.loop(block.start, whole_lines, _WORDS_IN_LINE) as first:
+                self.weights.prefetch(block.ahead)
+                # The strips share the fetching of the next tile's inputs.
+                for i in range(0, rows, WIDTH // strip):
+                    (inputs[0] + (number + rows + i) * self.sizes.length + first).prefetch(level=1)
+                with code.loop(first, first + _WORDS_IN_LINE, _UNROLLED) as k:
+                    line, at = [x + k for x in inputs], weights + k * strip
+                    for i in range(_UNROLLED):
+                        self._add_word(totals, [x + i for x in line], at + i * strip)
+            with code.loop(whole_lines, block.stop) as k:
+                self._add_word(totals, [x + k for x in inputs], weights + k * strip)
             corner = self._sums_at(row) + offset
             for i, own in enumerate(totals):
                 (corner + i * WIDTH).add_all(total.value for total in own)
@@ -285,7 +315,7 @@ class _Task:
         code, part, length = self.code, self.part, self.sizes.length
         stop = code.minimum(start + self.sizes.block, length)
         panel = self.weights.panel(column, start, stop)
-        initial = self._initial_sums(panel, stop - start) if self.kernel.is_offset else None
+        initial = self._initial_sums(panel, start, stop) if self.kernel.is_offset else None
         ahead = self.weights.at(column + stop // length * WIDTH, stop % length)
         block, (most, few) = _Block(start, stop, column, panel, initial, ahead), _TILE_ROWS
         whole = part.first_row + (part.row_stop - part.first_row + 1) // most * most
@@ -323,8 +353,9 @@ def plan(tile: Tile, inputs: Format, weights: Format, layout: Layout, shape: tas
     # Each task packs its panel again, so rows are cut finer only where tasks would be few.
     wanted = max(rows * panels // _TASKS_WANTED, _FEWEST_TASK_ROWS)
     task_rows = even_part(rows, min(wanted, _TASK_ROWS), most)
-    block = even_part(words, _BLOCK, _WORDS_IN_LINE)
-    fetched = ceil_div(kernel.lines, task_rows // most * block // _WORDS_IN_LINE)
+    block = even_part(words, kernel.block, _WORDS_IN_LINE)
+    sweeps = task_rows // most * WIDTH // kernel.strip
+    fetched = ceil_div(kernel.lines, sweeps * block // _WORDS_IN_LINE)
     cut = tasks.Cut(
         panels * ceil_div(rows, task_rows), threads, rows, rows, columns, words, task_rows, WIDTH
     )

@@ -34,10 +34,11 @@ def variants(tile):
         yield from (("f32", name, layout) for layout in (Layout.LINEAR, Layout.MATRIX))
 
 
-def laid_out(weights, layout):
+def laid_out(tile, weights, layout):
     """From [batch, length, columns]."""
     if layout is Layout.PACKED:
-        words = weights.unflatten(2, (-1, gemm.WIDTH)).unflatten(1, (-1, 4 // weights.itemsize))
+        strips = weights.unflatten(2, (-1, gemm.strip_of(tile)))
+        words = strips.unflatten(1, (-1, 4 // weights.itemsize))
         return words.permute(0, 3, 1, 4, 2)
     return weights.mT if layout is Layout.LINEAR else weights
 
@@ -72,7 +73,7 @@ def test_against_float64(tile, inputs, weights, layout):
         x = drawn((shape.batch, rows, shape.length), inputs)
         w = drawn((shape.batch, shape.length, columns), weights)
         kernel, sizes = gemm.plan(tile, FORMATS[inputs], FORMATS[weights], layout, shape)
-        check_product(kernel, sizes, x, [laid_out(w, layout)], w, padding, kernel.is_offset)
+        check_product(kernel, sizes, x, [laid_out(tile, w, layout)], w, padding, kernel.is_offset)
 
     check_one()
 

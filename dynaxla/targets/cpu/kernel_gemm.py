@@ -63,21 +63,22 @@ def wins(tile: Tile, equation: Equation, a: Value, b: Value, factors: DType) -> 
 
 
 def panel_shape(shape: Shape, dtype: DType) -> tuple[int, int] | None:
-    """The columns of a panel and the elements of a word, if frozen weights are best packed."""
+    """The columns of a strip and the elements of a word, if frozen weights are best packed."""
     tile = library.best_tile()
     if not tile or shape.columns % gemm.WIDTH or not _fits(tile, shape, dtype):
         return None
-    return (gemm.WIDTH, 32 // dtype.bits) if _beats_ynnpack(tile, shape, dtype) else None
+    return (gemm.strip_of(tile), 32 // dtype.bits) if _beats_ynnpack(tile, shape, dtype) else None
 
 
-def as_packed(equation: Equation, b: Value, factors: DType) -> Value | None:
+def as_packed(tile: Tile, equation: Equation, b: Value, factors: DType) -> Value | None:
     """The panels that `b` is a mere rearrangement of, as passes/freezing.py leaves it."""
     if b.dtype is not factors or b.ndim != 2 or equation.summed != [equation.right[0]]:
         return None
     (length, columns), per_word = b.extent, 32 // factors.bits
     if equation.batch or columns % gemm.WIDTH or behind(b, ["reshape"]).op.name != "transpose":
         return None
-    split = static.reshape(b, [length // per_word, per_word, columns // gemm.WIDTH, gemm.WIDTH])
+    strip = gemm.strip_of(tile)
+    split = static.reshape(b, [length // per_word, per_word, columns // strip, strip])
     panels = hlo.transpose(split, [2, 0, 3, 1])
     return panels if panels.op.name != "transpose" else None
 
@@ -89,7 +90,7 @@ def multiply(
     shape, (left, right, _), batch = shape_of(equation, a, b), equation, equation.batch
     x = hlo.convert(grouped(a, left, batch, free_letters(equation, left), equation.summed), factors)
     axes = free_letters(equation, right), equation.summed
-    if (weights := as_packed(equation, b, factors)) is not None:
+    if (weights := as_packed(tile, equation, b, factors)) is not None:
         layout = Layout.PACKED
     elif kernel_products.sums_minor(equation, b):
         layout, weights = Layout.LINEAR, grouped(b, right, batch, *axes)

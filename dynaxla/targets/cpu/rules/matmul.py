@@ -99,7 +99,7 @@ def _forms(
             forms = tuning.preferring("kernel", forms)
     if kernel_gemm.can_multiply(*problem):
         forms["gemm"] = functools.partial(kernel_gemm.multiply, *bound)
-        if kernel_gemm.as_packed(equation, b, factors) is not None:
+        if kernel_gemm.as_packed(tile, equation, b, factors) is not None:
             # Any other form would first have to unpack it.
             return {"gemm": forms["gemm"]}
         if "split" not in forms and kernel_gemm.wins(*problem):
