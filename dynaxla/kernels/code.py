@@ -131,6 +131,13 @@ class Code(ir.IRBuilder):
         slot.type = address  # llvmlite would give it a typed pointer.
         return Pointer(self, slot, element)
 
+    def zeros_on_stack(self, count: int) -> Pointer:
+        """Of float32. If LLVM knew what they hold, it would branch around each load of them."""
+        slot = self.on_stack(f32, count)
+        slot.clear(4 * count)
+        hidden = self.asm(ir.FunctionType(address, [address]), "", "=r,0", [slot.value], True)
+        return Pointer(self, hidden, f32)
+
     def external(self, name: str, result: ir.Type, *arguments: Value) -> Value:
         """Call one of LLVM's intrinsics, or the C library."""
         signature = ir.FunctionType(result, [x.type for x in arguments])

@@ -45,6 +45,14 @@ def test_a_residual_block_is_nothing_but_calls_of_one_kernel():
     assert not large_results_of_xla(x.numel())
 
 
+@torch.no_grad()
+def test_a_frozen_batch_norm_is_applied_in_the_kernel():
+    layers = [torch.nn.Conv2d(16, 16, 1), torch.nn.BatchNorm2d(16), torch.nn.ReLU()]
+    model, x = torch.nn.Sequential(*layers, torch.nn.Conv2d(16, 16, 1)).eval(), images(2, 16, 9, 9)
+    torch.testing.assert_close(on_xla(model, freeze=True)(x), model(x))
+    assert len(kernels_called()) == 2 and not large_results_of_xla(x.numel())
+
+
 def test_ops_that_the_epilogue_cannot_do_keep_their_meaning():
     def layers(x, weight, vector, limit):
         column, [*ys] = vector[:, None, None], (F.conv2d(x, weight + i) for i in range(12))

@@ -83,8 +83,7 @@ class _Task:
         self.block = Block(code, self.columns, weights, sizes.strides)
         self.epilogue = epilogue.Epilogue(code, others)
         self.sums = code.on_stack(f32, _MOST_ROWS * self.columns.width)
-        self.zeros = code.on_stack(f32, BLOCK)
-        self.zeros.clear(4 * BLOCK)
+        self.zeros = code.zeros_on_stack(BLOCK)
 
         rest, across = task // sizes.panel_tasks, task % sizes.panel_tasks
         self.windows = Windows(code, sizes.geometry, rest // sizes.row_tasks, sizes.task_rows)

@@ -84,8 +84,7 @@ class _Task:
         width, inputs, taps = self.columns.width, sizes.channels.inputs, sizes.geometry.taps
         # [channels, taps, width], with room for the last transposition to read past them.
         self.sums = code.on_stack(f32, (BLOCK + self.columns.lanes) * width)
-        self.staged, self.zeros = code.on_stack(f32, _ROWS * width), code.on_stack(f32, width + 8)
-        self.zeros.clear(4 * (width + 8))
+        self.staged, self.zeros = code.on_stack(f32, _ROWS * width), code.zeros_on_stack(width + 8)
 
         channel_blocks = (inputs + sizes.block_channels - 1) // sizes.block_channels
         tap_blocks = (taps + sizes.block_taps - 1) // sizes.block_taps

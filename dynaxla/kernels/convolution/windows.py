@@ -217,4 +217,6 @@ class Windows:
         """Into `x`, or `zeros` if the tap falls outside the image."""
         code = self.code
         offset = Int(code, code.sext((self._line_of(tap) + row).load(), i64))
-        return Pointer(code, code.select(offset < 0, zeros.value, (x + offset).value), f32)
+        chosen = code.select(offset < 0, zeros.value, (x + offset).value)
+        chosen.set_metadata("unpredictable", code.module.add_metadata([]))
+        return Pointer(code, chosen, f32)

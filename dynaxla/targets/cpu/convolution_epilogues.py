@@ -24,10 +24,13 @@ def _is_fence(op: Instruction) -> bool:
 
 
 def _is_per_channel(x: Value) -> bool:
+    channels = x.ndim - 1
+    if x.op.name == "transpose":
+        x, channels = x.op.operands[0], x.op.attributes["permutation"][-1]
     if x.op.name != "broadcast_in_dim":
         return False
     pairs = zip(x.op.attributes["broadcast_dimensions"], x.op.operands[0].extent, strict=True)
-    return all(axis == x.ndim - 1 or length == 1 for axis, length in pairs)
+    return all(axis == channels or length == 1 for axis, length in pairs)
 
 
 def _is_whole(x: Value) -> bool:
@@ -76,7 +79,7 @@ class _Chain:
         others = [recipe] * len(epilogue.STEPS)
         for position, x in self.steps.items():
             if epilogue.STEPS[position].is_per_channel:
-                source = x.op.operands[0]
+                source = behind(x, ("transpose",)).op.operands[0]
                 x = hlo.broadcast_to(static.reshape(source, [source.volume]), x.extent[-1:])
             others[position] = x
         operands = [*self.call.operands[: -epilogue.BUFFER_COUNT], recipe, *others]

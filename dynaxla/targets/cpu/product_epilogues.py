@@ -109,7 +109,8 @@ class _Chain:
             if op in taken or not self._add(op):
                 return
             pending.remove(op)
-            if not pending and op.results[0].dtype in _FLOATS and not _keeps_values(op):
+            is_last_step = op.name != "reshape" and self.numbers[op] == len(self.steps)
+            if not pending and op.results[0].dtype in _FLOATS and is_last_step:
                 self.last, self.step_count = op, len(self.steps)
             pending |= readers[op]
 
