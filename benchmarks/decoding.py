@@ -11,6 +11,7 @@ from benchmarks.models import SMOLLM2
 
 # Its next word is certain, so that every contender picks the same one.
 _TEXT = (
+    "This short lesson is about rivers, how they shape the land, and why people live near them. "
     "A river begins as rain or melting snow on high ground. Small streams join one another as they "
     "run downhill, and the water cuts a valley into the rock. Lower down, the land is flatter and "
     "the current slows, so the river drops its sand and mud and winds from side to side. Farmers "

@@ -71,6 +71,10 @@ class GroupedInt4:
     def name(self) -> str:
         return f"i4x{self.width}{'n' * self.neighbours}_{self.scales.name}"
 
+    def output_of(self, nibble: int) -> int:
+        """Nibbles are counted through a row's bytes, the low one first."""
+        return nibble if self.neighbours else nibble // 2 + nibble % 2 * self.width // 2
+
     def read_scales(self, at: Pointer, lanes: int) -> list[tuple[Value, Value]]:
         """For each vector of a block's outputs: the scale, and what a nibble of zero stands for."""
         code, pairs = at.code, []

@@ -5,11 +5,12 @@ scales a row of the panel. If several tiles of rows need a panel, it is first un
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dynaxla.kernels import tasks, vectors
+from dynaxla.kernels import nibbles, tasks, vectors
 from dynaxla.kernels.code import (
     CACHE_LINE,
     Code,
@@ -81,18 +82,26 @@ class Panels(Kernel):
     def block(self) -> int:
         return _STAGED_BLOCK if self.is_staged else _BLOCK
 
+    def _packed(
+        self, sizes: Sizes, stored: list[Pointer], column: Int, start: Int
+    ) -> tuple[Pointer, list[tuple[Value, Value]]]:
+        """A panel of int4 weights, and the scales of its rows from `start`."""
+        weights = self.weights
+        assert isinstance(weights, GroupedInt4)
+        group = start // sizes.group * sizes.scale_columns
+        at = stored[1].to(weights.scales.element) + (group + column) * 2
+        for line in range(0, 2 * weights.width, CACHE_LINE // weights.scales.size):
+            (at + 2 * weights.width + line).prefetch()
+        return stored[0] + column * sizes.length // 2, weights.read_scales(at, self.tile.lanes)
+
     def _reader(
         self, sizes: Sizes, stored: list[Pointer], batch: Int, column: Int, start: Int
     ) -> Reader:
         """For the `_BLOCK` rows from `start`. It also prefetches what comes next."""
         weights, lanes = self.weights, self.tile.lanes
         if isinstance(weights, GroupedInt4):
-            packed, row_bytes = stored[0] + column * sizes.length // 2, weights.width // 2
-            group = start // sizes.group * sizes.scale_columns
-            at = stored[1].to(weights.scales.element) + (group + column) * 2
-            scales = weights.read_scales(at, lanes)
-            for line in range(0, 2 * weights.width, CACHE_LINE // weights.scales.size):
-                (at + 2 * weights.width + line).prefetch()
+            packed, scales = self._packed(sizes, stored, column, start)
+            row_bytes = weights.width // 2
 
             def read_nibbles(k: Int) -> list[Value]:
                 (packed + k * row_bytes + tasks.AHEAD_BYTES).prefetch()
@@ -133,11 +142,33 @@ class Panels(Kernel):
                 yield row, column
 
     def write_task(self, code: Code, task: Int, sizes: Sizes, *buffers: Pointer) -> None:
-        part, lanes, width = tasks.Part.begin(task, sizes, buffers[-1]), self.tile.lanes, self.width
-        x, *stored, out = buffers
+        part, (x, *stored, out) = tasks.Part.begin(task, sizes, buffers[-1]), buffers
         x = x.to(f32) + part.batch * sizes.row_extent * sizes.length
         out = out.to(f32) + part.batch * sizes.row_extent * sizes.columns
+        if self.is_staged or not isinstance(self.weights, GroupedInt4):
+            return self._multiply(code, sizes, part, x, stored, out)
+        rows = [x + index * sizes.length for index in part.rows_from(part.first_row, self.rows)]
+        with code.loop(part.first_column, part.column_stop, self.width) as column:
+            packed = functools.partial(self._packed, sizes, stored, column)
+            totals = nibbles.scaled_sums(self.weights, self.tile, rows, sizes.length, packed)
+            for i, own in enumerate(totals):
+                with code.if_then(part.first_row + i < part.row_stop):
+                    (out + (part.first_row + i) * sizes.columns + column).store_all(own)
+            # Scaling late would turn an infinity into NaN.
+            with code.if_then(nibbles.any_not_finite(code, totals), likely=False):
+                panel = part._replace(first_column=column, column_stop=column + self.width)
+                self._multiply(code, sizes, panel, x, stored, out)
 
+    def _multiply(
+        self,
+        code: Code,
+        sizes: Sizes,
+        part: tasks.Part,
+        x: Pointer,
+        stored: list[Pointer],
+        out: Pointer,
+    ) -> None:
+        lanes, width = self.tile.lanes, self.width
         with self._each_panel(code, sizes, part) as (start, wanted):
             stop = code.minimum(start + self.block, sizes.length)
             # A last, partial panel steps back, and must leave alone the columns that are done.

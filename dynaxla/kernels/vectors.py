@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from dynaxla.kernels.code import Code, Int, Value, Variable, f32, i32, like, zeros
+from dynaxla.kernels.code import Code, Int, Value, Variable, f32, i1, i32, like, zeros
 
 # Adding this to a float rounds it to an integer, which the lowest bits of the sum then hold.
 _ROUNDER = 1.5 * 2**23
@@ -32,9 +32,17 @@ def sums(code: Code, vectors: Sequence[Value]) -> Value:
             code.plus(code.shuffle(a, b, own), code.shuffle(a, b, partner))
             for a, b in _pairs(vectors)
         ]
+    return joined(code, vectors)
+
+
+def joined(code: Code, vectors: Sequence[Value]) -> Value:
     while len(vectors) > 1:
         vectors = [code.shuffle(a, b, range(2 * a.type.count)) for a, b in _pairs(vectors)]
     return vectors[0]
+
+
+def any_lane(code: Code, flags: Value) -> Value:
+    return code.external(f"llvm.vector.reduce.or.v{flags.type.count}i1", i1, flags)
 
 
 def transposed(code: Code, vectors: Iterable[Value]) -> list[Value]:

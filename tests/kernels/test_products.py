@@ -147,6 +147,18 @@ def test_grouped_int4(tile, width, neighbours, scales, rows, examples):
 
 
 @every_tile
+def test_int4_weights_keep_an_infinite_or_huge_input(tile):
+    nibbles, pairs = torch.randint(16, (64, 64)), torch.tensor([0.25, 0.0]).repeat(2, 64, 1)
+    kernel, sizes = panels.plan(tile, GroupedInt4(32, False, F32), Shape(1, 1, 64, 64), 32, 64)
+    for number in (torch.inf, 2.0**120):
+        x = torch.zeros(1, 64).index_fill(1, torch.tensor(40), number)
+        [got] = run(
+            kernel, sizes, [x, packed_int4(nibbles, 32, False), pairs], [torch.empty(1, 64)]
+        )
+        torch.testing.assert_close(got, x @ ((nibbles - 8) / 4), rtol=0, atol=0, equal_nan=True)
+
+
+@every_tile
 @pytest.mark.parametrize("is_along_sum", [True, False])
 def test_a_tile_that_steps_back_takes_no_infinity_twice(tile, is_along_sum):
     shape = Shape(1, 47, 67, 67)

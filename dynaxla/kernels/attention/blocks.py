@@ -141,7 +141,7 @@ class Block:
         found = Variable(code, zeros(i1, lanes))
         with code.loop(0, count * self.rows, lanes) as k:
             found.value = code.or_(found.value, heads.is_shown(code, (self._mask + k).load(lanes)))
-        return heads.any_lane(code, found.value)
+        return vectors.any_lane(code, found.value)
 
     def stage(self, cache: Cache, start: Int, count: Int) -> Pointer:
         """Keys or values as dense float32: rows that lie far apart evict each other."""

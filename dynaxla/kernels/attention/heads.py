@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dynaxla.kernels import vectors
-from dynaxla.kernels.code import CACHE_LINE, Code, Int, Pointer, Value, Variable, f32, i1, i8, zeros
+from dynaxla.kernels.code import CACHE_LINE, Code, Int, Pointer, Value, Variable, f32, i8, zeros
 from dynaxla.kernels.formats import FORMATS, Format
 from dynaxla.kernels.library import Kernel
 from dynaxla.kernels.tiles import Tile
@@ -155,7 +155,9 @@ class Head:
             for x in row(index):
                 squares = code.multiply_add(x, x, squares)
             total.value = code.fadd(total.value, squares)
-        return code.not_(any_lane(code, code.fcmp_unordered(">", total.value, nothing.type(1e30))))
+        return code.not_(
+            vectors.any_lane(code, code.fcmp_unordered(">", total.value, nothing.type(1e30)))
+        )
 
     def read(self, row: Pointer, format_: Format | None = None) -> list[Value]:
         """A row's vectors, as float32."""
@@ -175,10 +177,6 @@ class Head:
 
 def is_shown(code: Code, mask: Value) -> Value:
     return code.fcmp_unordered("!=", mask, mask.type(-math.inf))
-
-
-def any_lane(code: Code, flags: Value) -> Value:
-    return code.external(f"llvm.vector.reduce.or.v{flags.type.count}i1", i1, flags)
 
 
 def reference(code: Code, peak: Value) -> Value:

@@ -48,7 +48,7 @@ class Step(AttentionKernel):
         with code.loop(0, head.rows) as row, code.loop(0, keys, lanes) as k:
             mask = head.mask + head.offset(head.sizes.mask, row)
             shown = heads.is_shown(code, (mask + k).load(lanes))
-            found = heads.any_lane(
+            found = vectors.any_lane(
                 code, code.and_(shown, code.not_(code.lanes_from(keys - k, lanes)))
             )
             last.value = code.maximum(Int(code, last.value), code.choose(found, k, 0)).value
