@@ -4,10 +4,12 @@ A task has some rows of one phase, and some panels. It stages each block of a pa
 passes all its rows by that, and keeps their partial sums on the stack.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dynaxla.kernels.code import (
+    CACHE_LINE,
     Code,
     Int,
     Pointer,
@@ -35,6 +37,8 @@ _ROW_BYTES = 256 * 1024
 _WANTED_TASKS, _FEWEST_PRODUCTS = 32, 2**18
 # A block has fewer taps rather than fewer channels than this, which are its innermost loop.
 _FEWEST_CHANNELS = 16
+# With more, a depthwise convolution waits for arithmetic rather than for memory.
+_FEW_TAPS = 9
 
 
 class Sizes(NamedTuple):
@@ -81,7 +85,7 @@ class _Task:
         self.code, self.sizes, self.columns, self.rows = code, sizes, kernel.columns, kernel.rows
         self.x, weights, *others, self.out = buffers
         self.block = Block(code, self.columns, weights, sizes.strides)
-        self.epilogue = epilogue.Epilogue(code, others)
+        self.epilogue = epilogue.Epilogue(code, self.columns, others)
         self.sums = code.on_stack(f32, _MOST_ROWS * self.columns.width)
         self.zeros = code.zeros_on_stack(BLOCK)
 
@@ -106,6 +110,7 @@ class _Task:
         code, sizes, table = self.code, self.sizes, self.windows
         with code.loop(self.first_panel, self.panel_stop) as number:
             panel = self.columns.panel(sizes.channels, number)
+            self.epilogue.stage(panel)
             # A phase without taps must still be written.
             with code.loop(0, code.maximum(table.taps, 1), sizes.block_taps) as first_tap:
                 taps = code.minimum(table.taps - first_tap, sizes.block_taps)
@@ -153,8 +158,14 @@ class _Task:
 
         with code.loop(0, taps) as tap:
             staged = self.block.staged + tap * channels * columns.width
-            starts = (self.windows.input(tap, row + i, x, self.zeros) for i in range(self.rows))
+            starts = [self.windows.input(tap, row + i, x, self.zeros) for i in range(self.rows)]
             if group := columns.narrow_group:
+                with code.if_then(taps <= _FEW_TAPS):
+                    # The same positions in the next panel. The CPU foresees only runs of memory.
+                    for start, line in itertools.product(
+                        starts, range(0, columns.width, CACHE_LINE // 4)
+                    ):
+                        (start + columns.width + line).prefetch()
                 each = [whole.load(staged + k * columns.width) for k in range(group)]
                 for own, start in zip(totals, starts, strict=True):
                     inputs = whole.load(start)
@@ -174,9 +185,7 @@ class _Task:
             with code.loop(0, code.minimum(self.true_rows - first, self.rows)) as i:
                 offset = self.windows.output(first + i) + panel.output
                 values = Span(code, columns.lanes, columns.vectors).load(sums + i * columns.width)
-                span.store(
-                    self.out + offset, self.epilogue.apply(span, values, panel.output, offset)
-                )
+                span.store(self.out + offset, self.epilogue.apply(span, values, offset))
 
 
 def plan(
