@@ -8,7 +8,7 @@ from benchmarks.ops import slowdown
 _MAIN = ("eager", "inductor", "dynaxla")
 _PEERS = ("onnxruntime", "openvino")
 _OURS = ("dynaxla", "dynaxla-frozen", "dynaxla-tuned")
-_SHOWN_ELSEWHERE = ("dynaxla-pure", "dynaxla-other")
+_SHOWN_ELSEWHERE = ("dynaxla-pure", "dynaxla-other", "eager-channels-last")
 _MEANS = ("transformers", "convnets")
 UNRATED = ("shapes", "scaling", "context")
 """The groups that the table of warm calls leaves out."""
@@ -88,8 +88,8 @@ def _rate_header(machine: dict) -> str:
 
 
 def _speed(rows: list[dict], machine: dict) -> str:
-    names = [*_MAIN, "dynaxla-pure", "inductor-tuned"]
-    rivals = ["eager", "inductor", "inductor-tuned"]
+    names = [*_MAIN, "dynaxla-pure", "inductor-tuned", "eager-channels-last"]
+    rivals = ["eager", "inductor", "inductor-tuned", "eager-channels-last"]
     lines = []
     for row in rows:
         lines.append(

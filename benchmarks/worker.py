@@ -26,6 +26,7 @@ _dynaxla = partial(torch.compile, backend="dynaxla")
 
 BACKENDS = {
     "eager": lambda function: function,
+    "eager-channels-last": lambda model: model.to(memory_format=torch.channels_last),
     "inductor": torch.compile,
     "inductor-tuned": partial(torch.compile, options={"freezing": True, "max_autotune": True}),
     "dynaxla": _dynaxla,

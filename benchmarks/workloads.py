@@ -170,6 +170,7 @@ _CONVNET_GRADIENTS = 5e-2
 # bfloat16 has eight bits, and thirty layers round at every op.
 _BFLOAT16_LOGITS = 5e-2
 _AGAINST_EAGER = ("eager", "dynaxla")
+_AGAINST_BOTH_FORMATS = ("eager", "eager-channels-last", "dynaxla")
 _CACHES = {"growing": "dynamic", "static": "static"}
 _DYNAMIC_INT8 = "Int8DynamicActivationInt8WeightConfig"
 _SMOLLM2_TOKENS = {"prompt": 128, "new_tokens": 64}
@@ -227,12 +228,14 @@ WORKLOADS: dict[str, Workload] = {
         "training",
         "ResNet-18 forward and backward, batch 4",
         training(models.resnet18, labelled_images, (4,)),
+        _AGAINST_BOTH_FORMATS,
         tolerance=_CONVNET_GRADIENTS,
     ),
     "mobilenetv2-train": Workload(
         "training",
         "MobileNetV2 forward and backward, batch 4",
         training(models.mobilenetv2, labelled_images, (4,)),
+        _AGAINST_BOTH_FORMATS,
         tolerance=_CONVNET_GRADIENTS,
     ),
     **{
@@ -324,7 +327,7 @@ WORKLOADS: dict[str, Workload] = {
         "breadth",
         "ResNeXt-50 forward and backward, batch 4",
         training(models.resnext50, labelled_images, (4,)),
-        _AGAINST_EAGER,
+        _AGAINST_BOTH_FORMATS,
         tolerance=_CONVNET_GRADIENTS,
     ),
     "unet": Workload(
@@ -338,7 +341,7 @@ WORKLOADS: dict[str, Workload] = {
         "unet",
         "UNet forward and backward, 4x64x64",
         training(models.Denoiser, noisy_images, (4,)),
-        _AGAINST_EAGER,
+        _AGAINST_BOTH_FORMATS,
         on_request=True,
     ),
     "bert-bf16": Workload(

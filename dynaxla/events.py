@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,7 +48,7 @@ last_failure = ""
 """The error of the latest graph that was received and could not be planned."""
 
 _lock = locks.new()
-_totals: Counter[str] = Counter()
+_totals: dict[str, int] = defaultdict(int)
 _by_op: dict[str, dict[str, int]] = {"fallback_ops": {}, "delegated_ops": {}}
 
 

@@ -63,7 +63,8 @@ class CPUDevice(Device):
     ) -> list[xla.Buffer]:
         if history.large_buffers:
             pool.reserve(history.large_buffers)
-        openmp.pause_for(history.seconds)
+        if history.seconds > openmp.RESTART_SECONDS:
+            openmp.pause_for(history.seconds)
         start = time.perf_counter()
         results = xla.execute(loaded, buffers, history.result_makers)
         history.seconds = time.perf_counter() - start

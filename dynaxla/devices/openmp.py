@@ -14,7 +14,7 @@ from dynaxla.devices import forks
 # How long GNU's runtime spins by default.
 _SPIN_SECONDS = 8e-3
 # A pause ends the threads. Ending one and starting it again takes about this long.
-_RESTART_SECONDS = 2e-4
+RESTART_SECONDS = 2e-4
 _SOFT_PAUSE = 1
 
 _pause = getattr(process, "omp_pause_resource_all", None)
@@ -22,9 +22,9 @@ _pause = getattr(process, "omp_pause_resource_all", None)
 
 def pause_for(seconds: float) -> None:
     """Pause OpenMP's threads, if that pays for a run this long. Pausing them again is free."""
-    if seconds > _RESTART_SECONDS and _pause:
+    if _pause:
         lost, threads = min(seconds, _SPIN_SECONDS) / 2, torch.get_num_threads()
-        pays = threads > 1 and lost > _RESTART_SECONDS * threads
+        pays = threads > 1 and lost > RESTART_SECONDS * threads
         # GNU's runtime waits for each thread to end, and does not know that a fork has lost them.
         if pays and not forks.may_have_lost_threads() and _would_restart_apart(threads):
             _pause(_SOFT_PAUSE)

@@ -74,7 +74,8 @@ class SegmentRunner:
         self._calls = segment, slots, calls
 
     def _key(self, key_slots: list[int], slots: Slots) -> tuple[Any, ...]:
-        return torch.get_num_threads(), self.target.unguarded(), *map(slots.__getitem__, key_slots)
+        state = torch.get_num_threads(), self.target.unguarded()
+        return (*state, *map(slots.__getitem__, key_slots)) if key_slots else state
 
     def run(self, slots: Slots, slowdown: float = 0.0) -> None:
         """A warm-up gives a `slowdown` (see `Request`), which bypasses the remembered calls."""
