@@ -18,6 +18,7 @@ Value: TypeAlias = Any
 i1, i8, i16, i32, i64 = map(ir.IntType, (1, 8, 16, 32, 64))
 f16, f32, address, void = ir.HalfType(), ir.FloatType(), ir.PointerType(), ir.VoidType()
 CACHE_LINE = 64
+_BYTES = {i8: 1, i16: 2, f16: 2, i32: 4, f32: 4}
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -91,9 +92,11 @@ class Pointer:
         """`size` is in bytes."""
         self.code.external("llvm.memset.p0.i64", void, self.value, i8(0), _integer(size), i1(0))
 
-    def prefetch(self, level: int = 2) -> None:
-        """Into the cache of that level. Any address will do, even one that cannot be read."""
-        self.code.external("llvm.prefetch.p0", void, self.value, i32(0), i32(4 - level), i32(1))
+    def prefetch(self, size: int = 1) -> None:
+        """So many elements, into the second-level cache. They need not be readable."""
+        step = CACHE_LINE // _BYTES[self.element]
+        for at in (self + i for i in range(0, size, step)):
+            self.code.external("llvm.prefetch.p0", void, at.value, i32(0), i32(2), i32(1))
 
 
 class Variable:

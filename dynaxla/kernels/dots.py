@@ -21,7 +21,6 @@ from dynaxla.kernels.code import (
     even_part,
     f32,
     i32,
-    like,
     zeros,
 )
 from dynaxla.kernels.formats import Format
@@ -96,10 +95,7 @@ class Dots(Kernel):
         if self.total == f32:
             x, weights = self.inputs.widen(code, x), self.weights.widen(code, weights)
             return code.multiply_add(x, weights, total)
-        # LLVM finds pmaddwd in this.
-        products = code.mul(*(code.sext(v, like(v, i32)) for v in (x, weights)))
-        even, odd = (code.shuffle(products, products, range(i, self.step, 2)) for i in (0, 1))
-        return code.add(total, code.add(even, odd))
+        return code.add(total, vectors.pair_products(code, x, weights))
 
     def _sweep(
         self,

@@ -50,6 +50,9 @@ FORMATS = {
     )
 }
 
+WIDENED_INT8 = Format("i16", 2, i16, _cast(Code.sitofp, f32), _cast(Code.fptosi, i16))
+"""For a CPU without a dot instruction for int8, which can still multiply pairs of int16."""
+
 
 @dataclass(frozen=True)
 class GroupedInt4:

@@ -22,13 +22,14 @@ from dynaxla.kernels.code import (
     ceil_div,
     even_part,
     f32,
+    i16,
     i32,
     i64,
     void,
     zeros,
 )
 from dynaxla.kernels.epilogue import FUNCTION, MOST_READS, Epilogue
-from dynaxla.kernels.formats import Format
+from dynaxla.kernels.formats import WIDENED_INT8, Format
 from dynaxla.kernels.library import Kernel
 from dynaxla.kernels.tiles import Tile
 
@@ -38,9 +39,9 @@ SHORTEST = 16
 """The same for the words of the summed axis."""
 # A block's strip is at most as large as a first-level cache. A longer sum would lose accuracy.
 _STRIP_BYTES, _LONGEST_BLOCK = 32 * 1024, 256
-# A task's sums fit any second-level cache.
+# A multiple of a tile's rows, whose sums fit any second-level cache.
 _TASK_ROWS = 384
-_UNROLLED = 2
+_UNROLLED = 4
 _TASKS_WANTED, _FEWEST_TASK_ROWS = 16, 144
 # The rows of a tile, and of the smaller one that takes those that are left.
 _TILE_ROWS = 6, 2
@@ -81,7 +82,8 @@ class Layout(enum.Enum):
 
 @dataclass(frozen=True)
 class Gemm(Kernel):
-    """Narrow inputs go to a dot instruction: the weights must then be in their format too.
+    """Narrow inputs go to a dot instruction: the weights must then be in their format too,
+    or be int8 beside `WIDENED_INT8`.
 
     An instruction that takes unsigned inputs gets them with 128 added.
     """
@@ -104,7 +106,7 @@ class Gemm(Kernel):
 
     @property
     def features(self) -> tuple[str, ...]:
-        extra = [self.tile.dots[self.inputs.name].feature] if self.per_word > 1 else []
+        extra = [self.tile.dots[self.inputs.name].feature] if self.has_instruction else []
         return (*self.tile.features, *extra)
 
     @property
@@ -112,8 +114,12 @@ class Gemm(Kernel):
         return 4 // self.inputs.size
 
     @property
+    def has_instruction(self) -> bool:
+        return self.per_word > 1 and self.inputs is not WIDENED_INT8
+
+    @property
     def total(self) -> ir.Type:
-        return i32 if self.inputs.name == "i8" else f32
+        return i32 if self.inputs.name in ("i8", "i16") else f32
 
     @property
     def strip(self) -> int:
@@ -131,7 +137,7 @@ class Gemm(Kernel):
 
     @property
     def is_offset(self) -> bool:
-        return self.per_word > 1 and self.tile.dots[self.inputs.name].is_left_unsigned
+        return self.has_instruction and self.tile.dots[self.inputs.name].is_left_unsigned
 
     def write_task(self, code: Code, task: Int, sizes: Sizes, *buffers: Pointer) -> None:
         _Task(self, code, task, sizes, *buffers).write()
@@ -189,13 +195,21 @@ class _Weights:
         pack(panel, column, start, stop)
         return panel
 
+    def _narrow(self, at: Pointer, count: int) -> Value:
+        """In the format of the inputs."""
+        return self.code.sext(at.load(count), ir.VectorType(self.kernel.inputs.element, count))
+
     def _transpose(self, into: _Panel, column: Int, start: Int, stop: Int) -> None:
         code, lanes, kernel = self.code, self.lanes, self.kernel
         with code.loop(0, WIDTH, lanes) as offset, code.loop(start, stop, lanes) as wanted:
             word = code.minimum(wanted, stop - lanes)
             source, target = self.at(column + offset, word), into.at(word, offset)
             words = (
-                kernel.weights.read(at, lanes) if kernel.per_word == 1 else at.to(f32).load(lanes)
+                kernel.weights.read(at, lanes)
+                if kernel.per_word == 1
+                else code.bitcast(
+                    self._narrow(at, lanes * kernel.per_word), ir.VectorType(f32, lanes)
+                )
                 for at in (source + self.stride * i for i in range(lanes))
             )
             for i, vector in enumerate(vectors.transposed(code, words)):
@@ -209,7 +223,7 @@ class _Weights:
                 return kernel.weights.read(at, lanes)
             vector = zeros(i32, lanes)
             for i in range(kernel.per_word):
-                bits = code.zext((at + self.stride * i).load(lanes), vector.type)
+                bits = code.zext(self._narrow(at + self.stride * i, lanes), vector.type)
                 vector = code.or_(vector, code.shl(bits, vector.type(32 // kernel.per_word * i)))
             return vector
 
@@ -253,6 +267,9 @@ class _Task:
     def _add_products(self, total: Variable, x: Value, weights: Value) -> None:
         if self.kernel.per_word == 1:
             total.value = self.code.multiply_add(x, weights, total.value)
+        elif self.kernel.inputs is WIDENED_INT8:
+            pairs = (self.code.bitcast(v, ir.VectorType(i16, 2 * self.lanes)) for v in (x, weights))
+            total.value = self.code.add(total.value, vectors.pair_products(self.code, *pairs))
         else:
             instruction = self.kernel.tile.dots[self.kernel.inputs.name]
             total.value = instruction.on_words(self.code, total.value, x, weights)
@@ -280,6 +297,8 @@ class _Task:
         code, lanes, strip, initial = self.code, self.lanes, self.kernel.strip, block.initial
         inputs = [self.x + index * self.sizes.length for index in self.part.rows_from(row, rows)]
         whole_lines = block.stop - (block.stop - block.start) % _WORDS_IN_LINE
+        # LLVM would reorder an unrolled sum of integers, and run out of registers.
+        unrolled = 1 if self.kernel.inputs is WIDENED_INT8 else _UNROLLED
         with code.loop(0, WIDTH // strip) as number:
             offset = number * strip
             firsts = [
@@ -292,10 +311,10 @@ class _Task:
                 self.weights.prefetch(block.ahead)
                 # The strips share the fetching of the next tile's inputs.
                 for i in range(0, rows, WIDTH // strip):
-                    (inputs[0] + (number + rows + i) * self.sizes.length + first).prefetch(level=1)
-                with code.loop(first, first + _WORDS_IN_LINE, _UNROLLED) as k:
+                    (inputs[0] + (number + rows + i) * self.sizes.length + first).prefetch()
+                with code.loop(first, first + _WORDS_IN_LINE, unrolled) as k:
                     line, at = [x + k for x in inputs], weights + k * strip
-                    for i in range(_UNROLLED):
+                    for i in range(unrolled):
                         self._add_word(totals, [x + i for x in line], at + i * strip)
             with code.loop(whole_lines, block.stop) as k:
                 self._add_word(totals, [x + k for x in inputs], weights + k * strip)
@@ -346,7 +365,7 @@ def plan(tile: Tile, inputs: Format, weights: Format, layout: Layout, shape: tas
     kernel, (batch, rows, columns, length) = Gemm(tile, inputs, weights, layout), shape
     words, most = length // kernel.per_word, _TILE_ROWS[0]
     assert columns >= WIDTH and words >= SHORTEST and length % kernel.per_word == 0
-    assert kernel.per_word == 1 or inputs is weights
+    assert kernel.per_word == 1 or weights.name == ("i8" if inputs is WIDENED_INT8 else inputs.name)
     assert layout is not Layout.PACKED or (inputs is weights and columns % WIDTH == 0)
     panels = batch * (columns // WIDTH)
     threads = tasks.threads_for(batch * rows * columns * words / tasks.PRODUCTS_PER_BYTE)

@@ -58,6 +58,13 @@ def transposed(code: Code, vectors: Iterable[Value]) -> list[Value]:
     return rows
 
 
+def pair_products(code: Code, a: Value, b: Value) -> Value:
+    """Of narrow integers: the int32 sum of each two neighbours' products. x86 has `pmaddwd`."""
+    products = code.mul(*(code.sext(x, like(x, i32)) for x in (a, b)))
+    halves = (code.shuffle(products, products, range(i, a.type.count, 2)) for i in (0, 1))
+    return code.add(*halves)
+
+
 def larger(code: Code, a: Value, b: Value) -> Value:
     """Where `b` is NaN, it is `a`."""
     return code.select(code.fcmp_ordered(">", b, a), b, a)

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import dynaxla
 from dynaxla.kernels import gemm, library, tiles
 from dynaxla.kernels.epilogue import OPERATIONS, Epilogue, Read, Step
-from dynaxla.kernels.formats import FORMATS
+from dynaxla.kernels.formats import FORMATS, WIDENED_INT8
 from dynaxla.kernels.gemm import Layout
 from dynaxla.kernels.tasks import Shape
 from tests.helpers import check, on_xla, slow_except, temporary_bytes
@@ -76,6 +76,19 @@ def test_against_float64(tile, inputs, weights, layout):
         check_product(kernel, sizes, x, [laid_out(tile, w, layout)], w, padding, kernel.is_offset)
 
     check_one()
+
+
+@every_tile
+@pytest.mark.parametrize("layout", [Layout.LINEAR, Layout.MATRIX])
+def test_widened_int8_is_exact(tile, layout):
+    for rows, columns, length in [(1, 64, 32), (53, 75, 38), (14, 130, 1102)]:
+        x, w = drawn((1, rows, length), "i8"), drawn((1, length, columns), "i8")
+        x[0, 0], w[0, :, 0] = -128, -128
+        shape = Shape(1, rows, columns, length)
+        kernel, sizes = gemm.plan(tile, WIDENED_INT8, FORMATS["i8"], layout, shape)
+        result = torch.empty(shape[:3], dtype=torch.int32)
+        [got] = run(kernel, sizes, [x.short(), laid_out(tile, w, layout)], [result])
+        assert torch.equal(got.double(), x.double() @ w.double())
 
 
 def finished(tile, steps, x, w, operands, dtype, true_rows=None):

@@ -60,6 +60,12 @@ class Epilogue:
                         Span(code, lanes, count, panel.width).load(operand + panel.output)
                     )
 
+    def prefetch(self, offset: Int) -> None:
+        for step, applies, operand, _ in self._steps:
+            if not step.is_per_channel:
+                with self._code.if_then(applies):
+                    (operand + offset).prefetch(self._columns.width)
+
     def apply(self, span: Span, sums: list[Value], offset: Int) -> list[Value]:
         """`offset` is that of the sums in the result."""
         code, values = self._code, [Variable(self._code, x) for x in sums]

@@ -4,12 +4,10 @@ A task has some rows of one phase, and some panels. It stages each block of a pa
 passes all its rows by that, and keeps their partial sums on the stack.
 """
 
-import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dynaxla.kernels.code import (
-    CACHE_LINE,
     Code,
     Int,
     Pointer,
@@ -39,6 +37,7 @@ _WANTED_TASKS, _FEWEST_PRODUCTS = 32, 2**18
 _FEWEST_CHANNELS = 16
 # With more, a depthwise convolution waits for arithmetic rather than for memory.
 _FEW_TAPS = 9
+_UNROLLED = 4
 
 
 class Sizes(NamedTuple):
@@ -132,6 +131,11 @@ class _Task:
     ) -> None:
         code, width = self.code, self.columns.width
         with code.loop(0, self.true_rows, self.rows) as row:
+            stop = code.minimum(row + self.rows, self.true_rows)
+            with code.if_then(is_last), code.loop(row, stop) as i:
+                offset = self.windows.output(i) + panel.output
+                (self.out + offset).prefetch(width)
+                self.epilogue.prefetch(offset)
             totals = self._multiply(self.x + panel.input + first, row, taps, channels)
             # Finished sums all pass through one place, which stays in the first-level cache.
             is_only = code.and_(is_last, code.not_(has_sums))
@@ -162,10 +166,8 @@ class _Task:
             if group := columns.narrow_group:
                 with code.if_then(taps <= _FEW_TAPS):
                     # The same positions in the next panel. The CPU foresees only runs of memory.
-                    for start, line in itertools.product(
-                        starts, range(0, columns.width, CACHE_LINE // 4)
-                    ):
-                        (start + columns.width + line).prefetch()
+                    for start in starts:
+                        (start + columns.width).prefetch(columns.width)
                 each = [whole.load(staged + k * columns.width) for k in range(group)]
                 for own, start in zip(totals, starts, strict=True):
                     inputs = whole.load(start)
@@ -173,10 +175,18 @@ class _Task:
                         add(own, [columns.picked(code, v, k) for v in inputs], weights)
             else:
                 pairs = list(zip(totals, starts, strict=True))
-                with code.loop(0, channels) as channel:
+
+                def add_channel(channel: Int) -> None:
                     weights = whole.load(staged + channel * columns.width)
                     for own, start in pairs:
                         add(own, [code.splat((start + channel).load(), lanes)] * len(own), weights)
+
+                rest = channels - channels % _UNROLLED
+                with code.loop(0, rest, _UNROLLED) as channel:
+                    for i in range(_UNROLLED):
+                        add_channel(channel + i)
+                with code.loop(rest, channels) as channel:
+                    add_channel(channel)
         return [total.value for own in totals for total in own]
 
     def _finish(self, panel: Panel, first: Int, sums: Pointer) -> None:

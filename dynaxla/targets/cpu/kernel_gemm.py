@@ -6,7 +6,7 @@ from dynaxla.hlo.dots import Equation
 from dynaxla.hlo.rewriting import behind
 from dynaxla.ir.sizes import Dim
 from dynaxla.kernels import gemm, library, tiles
-from dynaxla.kernels.formats import FORMATS
+from dynaxla.kernels.formats import FORMATS, WIDENED_INT8
 from dynaxla.kernels.gemm import Layout
 from dynaxla.kernels.tasks import Shape
 from dynaxla.kernels.tiles import Tile
@@ -25,10 +25,14 @@ _SHORT_SUM = 64
 _MOST_WASTE = 0.1
 
 
+def _is_widened(tile: Tile, factors: DType) -> bool:
+    return factors is hlo.i8 and not tiles.has_dot(tile, "i8")
+
+
 def _fits(tile: Tile, shape: Shape, factors: DType) -> bool:
-    if factors is not hlo.f32 and not tiles.has_dot(tile, factors.name):
+    if factors not in (hlo.f32, hlo.i8) and not tiles.has_dot(tile, factors.name):
         return False
-    words, rest = divmod(shape.length * factors.bits, 32)
+    words, rest = divmod(shape.length * (16 if _is_widened(tile, factors) else factors.bits), 32)
     return shape.columns >= gemm.WIDTH and words >= gemm.SHORTEST and not rest
 
 
@@ -67,12 +71,16 @@ def panel_shape(shape: Shape, dtype: DType) -> tuple[int, int] | None:
     tile = library.best_tile()
     if not tile or shape.columns % gemm.WIDTH or not _fits(tile, shape, dtype):
         return None
+    if _is_widened(tile, dtype):
+        return None
     return (gemm.strip_of(tile), 32 // dtype.bits) if _beats_ynnpack(tile, shape, dtype) else None
 
 
 def as_packed(tile: Tile, equation: Equation, b: Value, factors: DType) -> Value | None:
     """The panels that `b` is a mere rearrangement of, as passes/freezing.py leaves it."""
     if b.dtype is not factors or b.ndim != 2 or equation.summed != [equation.right[0]]:
+        return None
+    if _is_widened(tile, factors):
         return None
     (length, columns), per_word = b.extent, 32 // factors.bits
     if equation.batch or columns % gemm.WIDTH or behind(b, ["reshape"]).op.name != "transpose":
@@ -86,7 +94,7 @@ def as_packed(tile: Tile, equation: Equation, b: Value, factors: DType) -> Value
 def multiply(
     tile: Tile, equation: Equation, factors: DType, rows: Dim, a: Value, b: Value
 ) -> Value:
-    """`factors` is float32, or a dtype that the tile has a dot instruction for."""
+    """`factors` is float32, int8, or a dtype that the tile has a dot instruction for."""
     shape, (left, right, _), batch = shape_of(equation, a, b), equation, equation.batch
     x = hlo.convert(grouped(a, left, batch, free_letters(equation, left), equation.summed), factors)
     axes = free_letters(equation, right), equation.summed
@@ -97,9 +105,10 @@ def multiply(
     else:
         layout, weights = Layout.MATRIX, grouped(b, right, batch, *reversed(axes))
     weights = weights if factors is hlo.f32 else hlo.convert(weights, factors)
-    kernel, sizes = gemm.plan(
-        tile, FORMATS[factors.name], FORMATS[weights.dtype.name], layout, shape
-    )
+    inputs = FORMATS[factors.name]
+    if _is_widened(tile, factors):
+        x, inputs = hlo.convert(x, hlo.i16), WIDENED_INT8
+    kernel, sizes = gemm.plan(tile, inputs, FORMATS[weights.dtype.name], layout, shape)
     sizes = sizes._replace(rows=kernel_calls.prefix(rows))
     operands = [stored(x ^ -128 if kernel.is_offset else x), stored(weights)]
     result = shape[:3], hlo.i32 if factors is hlo.i8 else hlo.f32
