@@ -11,7 +11,7 @@ from dynaxla import devices, events, hlo, targets
 from dynaxla.bundles import arguments, store, trees
 from dynaxla.bundles.errors import BundleError
 from dynaxla.bundles.expressions import constant, evaluate
-from dynaxla.compat import stablehlo, xla
+from dynaxla.compat import xla
 from dynaxla.compiler.executables import Executable
 from dynaxla.compiler.once import BuiltOnce
 from dynaxla.compiler.records import ExecutableRecord, Variant
@@ -136,8 +136,7 @@ class Bundle:
     def _compile(self, program: Mapping[str, Any], device: Device, threads: int) -> Executable:
         file, variant = program["file"], Variant(Sizing(), threads, Settings())
         try:
-            text = stablehlo.from_portable(self._programs[file])
-            loaded = device.compile(text, _TARGET.flags(variant.settings))
+            loaded = device.compile(self._programs[file], _TARGET.flags(variant.settings))
         except Exception as error:
             raise CompilationError(f"XLA could not compile {file}\n{error}") from error
         events.count("xla_compiles")

@@ -13,3 +13,8 @@ def has_tangents(values: Iterable[Any]) -> bool:
         isinstance(value, torch.Tensor) and forward_ad.unpack_dual(value).tangent is not None
         for value in values
     )
+
+
+def enters_dual_level(function: Any) -> bool:
+    """The function that Dynamo records for it has moved between versions of torch."""
+    return getattr(function, "__name__", "") in ("enter_dual_level", "_enter_dual_level")

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from jax._src.interpreters.mlir import make_ir_context
@@ -19,10 +19,14 @@ def operations(outer: Any) -> Iterator[Any]:
         yield from operations(view.operation)
 
 
+def _short_name(operation: Any) -> str:
+    return str(operation.name).removeprefix("stablehlo.")
+
+
 def op_names(functions: str) -> set[str]:
     with make_ir_context():
         module = ir.Module.parse(functions)
-        return {op.name.removeprefix("stablehlo.") for op in operations(module.operation)}
+        return set(map(_short_name, operations(module.operation)))
 
 
 def with_barriers_before(names: Collection[str], functions: str) -> str:
@@ -30,7 +34,7 @@ def with_barriers_before(names: Collection[str], functions: str) -> str:
     with make_ir_context():
         module = ir.Module.parse(functions)
         for op in list(operations(module.operation)):
-            if op.name.removeprefix("stablehlo.") in names:
+            if _short_name(op) in names:
                 with ir.InsertionPoint(op), op.location:
                     barrier = stablehlo.OptimizationBarrierOp(list(op.operands))
                 for position, value in enumerate(barrier.results):
@@ -64,6 +68,11 @@ def version_of(artifact: bytes) -> tuple[int, ...]:
     return tuple(map(int, found.groups()))
 
 
-def from_portable(artifact: bytes) -> str:
+def from_portable(artifact: bytes, first_ops: Sequence[str] = ()) -> str:
+    """`first_ops` are printed ops without operands or results, which `main` is to start with."""
     with make_ir_context() as context:
-        return str(stablehlo.deserialize_portable_artifact(context, artifact))
+        module = stablehlo.deserialize_portable_artifact(context, artifact)
+        body = ir.SymbolTable(module.operation)["main"].regions[0].blocks[0]
+        for text in reversed(first_ops):
+            ir.InsertionPoint.at_block_begin(body).insert(ir.Operation.parse(text))
+        return str(module)

@@ -17,7 +17,7 @@ from torch._dynamo.source import (
 )
 from torch._dynamo.symbolic_convert import tls
 from torch._guards import Guard, GuardSource
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from dynaxla.compat.tensors import has_memory
 
@@ -176,10 +176,6 @@ def tensor_reader(
             paths[node] = argument.source.name
     read = _reader(paths.values(), held={node.name: x for node, x in held.items()})
     return list(paths), read, read(output.local_scope, output.global_scope)
-
-
-def graph_so_far() -> Graph:
-    return tls.current_tx.output.root_tracer.graph
 
 
 def forget(code: types.CodeType) -> None:

@@ -98,5 +98,5 @@ class Autotuner:
             module = hlo.Module("candidate", builder.main)
         flags = self.target.flags_for(module, dict(self.flags))
         library.provide(module.kernels)
-        loaded = self.device.compile(module.text, flags)
+        loaded = self.device.compile(module, flags)
         return Executable(module.name, self.device, loaded)

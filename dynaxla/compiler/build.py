@@ -136,7 +136,7 @@ class ExecutableBuilder:
         segment, flags = self.segment, self.target.flags_for(module, self._flags(variant))
         library.provide(module.kernels)
         try:
-            loaded = device.compile(module.text, flags)
+            loaded = device.compile(module, flags)
         except Exception as error:
             if refused := [name for name, _ in self.options.xla_flags if name in str(error)]:
                 raise OptionError(f"XLA refuses {refused[0]} in 'xla_flags': {error}") from None

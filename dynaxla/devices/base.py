@@ -6,10 +6,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from dynaxla.compat import serialized, xla
+from dynaxla import hlo
+from dynaxla.compat import serialized, stablehlo, xla
 from dynaxla.compat.pjrt import Sharding
 from dynaxla.compat.tensors import from_dlpack, to_dlpack
 from dynaxla.devices import forks
+from dynaxla.hlo import printer
 
 
 @dataclasses.dataclass(slots=True)
@@ -30,6 +32,8 @@ class Device:
     """If not zero, XLA reads a tensor in place where it starts at a multiple of this."""
     is_remote: ClassVar[bool] = False
     """Its memory is not where the tensors live, so it pays to keep weights there."""
+    first_calls: tuple[str, ...] = ()
+    """Custom calls with which each of its executables starts."""
 
     def __init__(self, home: str, handle: xla.Device) -> None:
         self.home = home
@@ -49,7 +53,12 @@ class Device:
         parts = {"jaxlib": serialized.JAXLIB_VERSION, "device": " ".join(" ".join(kind).split())}
         return parts | self.machine_parts()
 
-    def compile(self, text: str, flags: Mapping[str, Any]) -> xla.LoadedExecutable:
+    def compile(self, module: hlo.Module | bytes, flags: Mapping[str, Any]) -> xla.LoadedExecutable:
+        """Bytes are a portable artifact."""
+        if isinstance(module, bytes):
+            text = stablehlo.from_portable(module, [*map(printer.effect_text, self.first_calls)])
+        else:
+            text = module.text_calling_first(self.first_calls)
         return xla.compile_module(self.handle, text, flags)
 
     def put(self, tensor: torch.Tensor, sharding: Sharding = ()) -> xla.Buffer:

@@ -73,7 +73,7 @@ class _Rewriter:
         else:
             return self.proxy(argument)
         parameter = "self" if key == "input" else key
-        rounds = rounds_number(name, parameter, like.device.type, is_tensor)
+        rounds = rounds_number(f"aten.{name}", parameter, like.device.type, is_tensor)
         return (x.to(like.dtype) if rounds or (is_tensor and example.ndim) else x).to(wide)
 
     def assert_fits(self, number: fx.Node, dtype: torch.dtype) -> None:

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from dynaxla.compat.forward_ad import enters_dual_level
 from dynaxla.compat.symbolic import sample
 from dynaxla.compat.tensors import is_plain_example, was_written
 from dynaxla.frontend import loss_gradients  # noqa: F401
@@ -242,7 +243,7 @@ class _Fuser:
 
 def fuse(module: fx.GraphModule) -> None:
     # The fused ops have no formulas for forward-mode differentiation.
-    if any("dual_level" in str(node.target) for node in module.graph.nodes):
+    if any(enters_dual_level(node.target) for node in module.graph.nodes):
         return
     losses = [(node, given) for node in module.graph.nodes if (given := _loss_arguments(node))]
     for node, given in losses:

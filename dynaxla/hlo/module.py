@@ -45,8 +45,17 @@ class Module:
         """The targets of its custom calls, which must be registered before it is loaded."""
         return sorted({name for op in self.ops for name in op.kernels})
 
-    @functools.cached_property
+    @property
     def text(self) -> str:
+        return self.text_calling_first(())
+
+    def text_calling_first(self, targets: Sequence[str]) -> str:
+        """With calls that have only a side effect. XLA runs them before any op, in the caller."""
+        head, rest = self._printed
+        return "".join([head, *map(printer.effect_text, targets), rest])
+
+    @functools.cached_property
+    def _printed(self) -> tuple[str, str]:
         arguments = list(map(self._argument_attributes, range(len(self.main.arguments))))
         devices = np.int32(math.prod(size for _, size in self.mesh))
         attributes = {"mhlo.num_partitions": devices} if self.mesh else {}

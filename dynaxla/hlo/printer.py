@@ -177,14 +177,23 @@ def module_text(
     mesh: Sequence[tuple[str, int]],
     main: Block,
     arguments: Sequence[Attributes],
-) -> str:
-    """`arguments` holds the attributes of each argument of `main`."""
+) -> tuple[str, str]:
+    """The text before the first op of `main`, and the rest. `arguments` holds their attributes."""
     printer = _Printer(main)
     stated = f" attributes{_suffix(attributes)}" if attributes else ""
     printer.lines.append(f"module @m_{re.sub(r'[^A-Za-z0-9_]', '_', name)}{stated} {{")
     if mesh:
         axes = ", ".join(f"{_string(axis)}={size}" for axis, size in mesh)
         printer.lines.append(f"  sdy.mesh @mesh = <[{axes}]>")
+    start = len(printer.lines) + 1
     printer.function("public @main", main, arguments)
     printer.called_functions()
-    return "\n".join([*printer.lines, "}", ""])
+    return "\n".join([*printer.lines[:start], ""]), "\n".join([*printer.lines[start:], "}", ""])
+
+
+def effect_text(target: str) -> str:
+    """A custom call that has neither operands nor results."""
+    kind = {"api_version": np.int32(4), "backend_config": {}, "has_side_effect": True}
+    return (
+        f'    "stablehlo.custom_call"(){_suffix({"call_target_name": target, **kind})} : () -> ()\n'
+    )

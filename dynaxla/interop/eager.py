@@ -35,7 +35,7 @@ def _compile(trace: Trace, types: Sequence[ArrayType], device: Device) -> Execut
         main.results = trace.emit([main.add_argument(t.shape, HLO_TYPES[t.dtype]) for t in types])
         module = hlo.Module("from_jax", main)
     flags = target.flags(Settings()) | target.foreign_flags
-    return Executable(module.name, device, device.compile(module.text, flags))
+    return Executable(module.name, device, device.compile(module, flags))
 
 
 def run(function: Function, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -6,6 +6,9 @@ thread runs a task changes no bit of the result.
 
     tiles, formats          the tables: instruction sets, and how weights are stored
     dots, panels            products with weights whose summed axis is minor, and major
+    gemm, epilogue          products of many rows, and the elementwise ops after them
+    nibbles                 few rows times int4 weights
+    convolution/, moments   convolutions and their gradients; batch norm's sums
     attention/              forward and backward
     code, vectors           what kernels are written in
     handler, library        sharing tasks among XLA's threads; compiling and loading

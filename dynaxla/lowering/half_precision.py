@@ -21,14 +21,22 @@ _ON_ANY_DEVICE = {
     "softplus": ["beta", "threshold"],
 }
 _SUMMANDS = ["self", "other", "alpha"]
+
+
+def _with_gradients(parameters: dict[str, list[str]]) -> dict[str, list[str]]:
+    """A gradient does as its op, unless it is listed."""
+    both = {f"{op}_backward": names for op, names in parameters.items()} | parameters
+    return {f"aten.{op}": names for op, names in both.items()}
+
+
+_UNROUNDED = _with_gradients(_ON_ANY_DEVICE)
 _BY_DEVICE = {
-    "cuda": _ON_ANY_DEVICE | dict.fromkeys(("add", "sub", "rsub", "mul"), _SUMMANDS),
+    "cuda": _UNROUNDED | _with_gradients(dict.fromkeys(("add", "sub", "rsub", "mul"), _SUMMANDS)),
 }
 
 
 def rounds_number(op: str, parameter: str, device: str, is_tensor: bool) -> bool:
-    """`op` and `parameter` have ATen's names. A gradient does as its op, unless it is listed."""
+    """`op` is a name such as ``aten.mul``, and `parameter` one from its schema."""
     if is_tensor and parameter not in ("self", "other"):
         return True
-    unrounded = _BY_DEVICE.get(device.partition(":")[0], _ON_ANY_DEVICE)
-    return parameter not in unrounded.get(op, unrounded.get(op.removesuffix("_backward"), ()))
+    return parameter not in _BY_DEVICE.get(device.partition(":")[0], _UNROUNDED).get(op, ())

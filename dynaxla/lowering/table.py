@@ -166,7 +166,7 @@ def rule(
 
 
 def _to_compute(op: Op, parameter: str, x: hlo.Operand) -> hlo.Value:
-    name, is_tensor = op.operator.packet.rpartition(".")[2], isinstance(x, hlo.Value) and not x.weak
+    name, is_tensor = op.operator.packet, isinstance(x, hlo.Value) and not x.weak
     has_axes = isinstance(x, hlo.Value) and x.ndim
     if has_axes or half_precision.rounds_number(name, parameter, op.result.device, is_tensor):
         return promotion.rounded(x, op.dtype)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import dynaxla
-from tests.helpers import IS_OLDEST_TORCH, assert_same, check, on_xla, value_and_grads
+from tests.helpers import assert_same, check, on_xla, value_and_grads
 
 
 def shifted_writes(x):
@@ -179,11 +179,11 @@ def test_a_weight_that_numpy_views_stays_where_it_is(mapped, view_of):
 
 
 def test_realigning_keeps_the_old_memory_for_a_running_kernel(mapped):
-    state, want = mapped.state_dict(), mapped.weight.clone()
+    want = mapped.weight.clone()
     old = (ctypes.c_float * 64).from_address(mapped.weight.data_ptr())
     on_xla(mapped)(torch.ones(64))
     gc.collect()
-    assert (state["weight"].data_ptr() % 64 == 0) != IS_OLDEST_TORCH
+    assert mapped.weight.data_ptr() % 64 == 0
     assert list(old) == want[0].tolist()
 
 

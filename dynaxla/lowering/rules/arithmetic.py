@@ -40,12 +40,12 @@ def _subtract(a: Value, b: Value) -> Value:
 
 @pointwise(aten.add.Tensor, aten.add.Scalar)
 def add(a: Value, b: Value, alpha: Value) -> Value:
-    return a + _scaled(b, alpha)
+    return _add(a, _scaled(b, alpha))
 
 
 @pointwise(aten.sub.Tensor, aten.sub.Scalar)
 def subtract(a: Value, b: Value, alpha: Value) -> Value:
-    return a - _scaled(b, alpha)
+    return _subtract(a, _scaled(b, alpha))
 
 
 @pointwise(aten.rsub.Tensor, aten.rsub.Scalar)

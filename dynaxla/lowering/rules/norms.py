@@ -121,6 +121,23 @@ def _normalize_channels(x: Value, centre: Value, rstd: Value, weight: Maybe, bia
     return _per_channel(x - along(centre, 1, x), scale, bias)
 
 
+@hlo.overridable
+def channel_moments(x: Value) -> tuple[Value, Value]:
+    centre, variance = _moments(x, _all_but_channels(x))
+    return hlo.reshape(centre, [x.shape[1]]), hlo.reshape(variance, [x.shape[1]])
+
+
+def _normalized(x: Value, centre: Value, rstd: Value) -> Value:
+    return (x - along(centre, 1, x)) * along(rstd, 1, x)
+
+
+@hlo.overridable
+def channel_gradients(grad: Value, x: Value, centre: Value, rstd: Value) -> tuple[Value, Value]:
+    """Those of a batch norm's weight and bias."""
+    axes = _all_but_channels(x)
+    return hlo.reduce_sum(grad * _normalized(x, centre, rstd), axes), hlo.reduce_sum(grad, axes)
+
+
 @rule(aten._native_batch_norm_legit_functional)
 def batch_norm(
     op: Op,
@@ -136,7 +153,7 @@ def batch_norm(
     x, axes = hlo.widen(x), _all_but_channels(x)
     running = [None if r is None else hlo.convert(r, x.dtype) for r in (running_mean, running_var)]
     if training:
-        centre, variance = (hlo.reshape(moment, [x.shape[1]]) for moment in _moments(x, axes))
+        centre, variance = channel_moments(x)
         count = hlo.as_value(count_along(x, axes), x.dtype)
         running = [
             None if old is None else old * (1 - momentum) + new * momentum
@@ -181,11 +198,14 @@ def batch_norm_backward(
     grad, x, axes = hlo.widen(grad), hlo.widen(x), _all_but_channels(x)
     if not training:
         centre, rstd = running_mean, hlo.rsqrt(hlo.widen(running_var) + eps)
-    normalized = (x - along(centre, 1, x)) * along(rstd, 1, x)
-    scale = hlo.convert(rstd, x.dtype)
-    scale = along(scale if weight is None else scale * hlo.convert(weight, x.dtype), 1, x)
-    grad_x = _input_gradient(grad, normalized, scale, axes) if training else grad * scale
-    return shaped(op, grad_x, hlo.reduce_sum(grad * normalized, axes), hlo.reduce_sum(grad, axes))
+    centre, rstd = hlo.convert(centre, x.dtype), hlo.convert(rstd, x.dtype)
+    totals = channel_gradients(grad, x, centre, rstd)
+    if training:
+        count = hlo.as_value(count_along(x, axes), x.dtype)
+        slope, offset = (along(true_divide(total, count), 1, x) for total in totals)
+        grad = grad - (offset + _normalized(x, centre, rstd) * slope)
+    scale = rstd if weight is None else rstd * hlo.convert(weight, x.dtype)
+    return shaped(op, grad * along(scale, 1, x), *totals)
 
 
 def _with_reserve(op: Op, *arguments: Any) -> list[Maybe]:
