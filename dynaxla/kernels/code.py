@@ -16,7 +16,8 @@ Value: TypeAlias = Any
 """A value of llvmlite's: mostly a vector."""
 
 i1, i8, i16, i32, i64 = map(ir.IntType, (1, 8, 16, 32, 64))
-f16, f32, address, void = ir.HalfType(), ir.FloatType(), ir.PointerType(), ir.VoidType()
+f16, f32, f64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+address, void = ir.PointerType(), ir.VoidType()
 CACHE_LINE = 64
 _BYTES = {i8: 1, i16: 2, f16: 2, i32: 4, f32: 4}
 
@@ -196,7 +197,8 @@ class Code(ir.IRBuilder):
         return self.fadd(a, b) if a.type.element == f32 else self.add(a, b)
 
     def multiply_add(self, a: Value, b: Value, c: Value) -> Value:
-        return self.external(f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
+        name = f"llvm.fma.v{a.type.count}{a.type.element.intrinsic_name}"
+        return self.external(name, a.type, a, b, c)
 
 
 def like(vector: Value, element: ir.Type) -> ir.VectorType:

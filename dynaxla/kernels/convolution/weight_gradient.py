@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from llvmlite import ir
+
 from dynaxla.kernels import vectors
 from dynaxla.kernels.code import (
     Code,
@@ -18,7 +20,9 @@ from dynaxla.kernels.code import (
     ceil_div,
     even_part,
     f32,
+    f64,
     i64,
+    like,
     zeros,
 )
 from dynaxla.kernels.convolution import windows
@@ -69,6 +73,11 @@ class WeightGradient(Kernel):
     def taps(self) -> int:
         """In a tile."""
         return _DEPTHWISE_TAPS if self.columns.narrow_group == 1 else 1
+
+    @property
+    def total(self) -> ir.Type:
+        """With so few inputs, eager adds in short runs, and a tile has registers to spare."""
+        return f64 if self.channels <= 2 and not self.columns.narrow_group else f32
 
     def write_task(self, code: Code, task: Int, sizes: Sizes, *buffers: Pointer) -> None:
         _Task(self, code, task, sizes, [buffer.to(f32) for buffer in buffers]).write()
@@ -125,7 +134,7 @@ class _Task:
         first = code.minimum(wanted, self.channels - kernel.channels)
         taps = [code.minimum(first_tap + i, self.taps - 1) for i in range(kernel.taps)]
         totals = {
-            (i, k): [Variable(code, zeros(f32, lanes)) for _ in range(columns.vectors)]
+            (i, k): [Variable(code, zeros(kernel.total, lanes)) for _ in range(columns.vectors)]
             for i in range(kernel.taps)
             for k in range(kernel.channels)
         }
@@ -141,11 +150,12 @@ class _Task:
             starts = [self.windows.input(tap, row, x, self.zeros) for tap in taps]
             for (i, k), own in totals.items():
                 for total, a, b in zip(own, inputs(starts[i], k), grads, strict=True):
+                    a, b = (code.fpext(v, like(v, kernel.total)) for v in (a, b))
                     total.value = code.multiply_add(a, b, total.value)
         for (i, k), own in totals.items():
             with code.if_then(code.and_(first + k >= wanted, first_tap + i < self.taps)):
                 sums = self.sums + ((first + k) * self.taps + taps[i]) * columns.width
-                sums.add_all(total.value for total in own)
+                sums.add_all(code.fptrunc(total.value, like(total.value, f32)) for total in own)
 
     def _store(self, panel: Panel) -> None:
         code, lanes, width = self.code, self.columns.lanes, self.columns.width
