@@ -208,9 +208,14 @@ def plan(
     kernel, channels = Forward(tile, columns), columns.regrouped(channels)
     rows, panels, inputs = geometry.most_rows, columns.panels(channels), channels.inputs
 
-    most_taps = min(BLOCK // min(inputs, _FEWEST_CHANNELS), windows.MOST_TAPS)
+    # With few results, eager's library splits each sum among its lanes, and so errs less.
+    is_small = (
+        rows < _FEWEST_ROWS or channels.outputs < _FEWEST_CHANNELS
+    ) and not columns.narrow_group
+    block = BLOCK // 4 if is_small else BLOCK
+    most_taps = min(block // min(inputs, _FEWEST_CHANNELS), windows.MOST_TAPS)
     block_taps = even_part(geometry.most_taps, most_taps)
-    block_channels = min(inputs, BLOCK // block_taps)
+    block_channels = min(inputs, block // block_taps)
     if block_channels < inputs:
         block_channels -= block_channels % _FEWEST_CHANNELS
 
