@@ -22,7 +22,7 @@ class Settings:
     cpu_capability: str = torch.backends.cpu.get_cpu_capability()
     """Fixed for a process, as by ATEN_CPU_CAPABILITY. It decides how torch packs int4 weights."""
     fused_attention: bool = False
-    """The target has a library's attention kernel, and may use it."""
+    """The target has a fused attention kernel, such as cuDNN's, and may use it."""
     kernels: bool = False
     """The module may call machine code of ours, which only a process with dynaxla has."""
 

@@ -28,7 +28,7 @@ from dynaxla.ir.plan import (
 from dynaxla.ir.sizes import Call, Dim, Size, Symbol, calls_in
 
 _COMPUTED_IN_XLA = ("floordiv", "mod", "max", "min")
-# No shape holds so large a factor, and hashes do.
+# A factor this large comes from a hash, never from a shape.
 _HUGE_FACTOR = 2**31
 
 

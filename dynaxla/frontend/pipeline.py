@@ -17,7 +17,7 @@ from dynaxla.options import Options
 def rewrite_dynamo_graph(module: GraphModule, options: Options) -> None:
     """In place, before autograd sees it."""
     if not options.mesh:
-        # Its chunks would cut across the shards of a batch.
+        # The fused loss's chunks would cut across the shards of a batch.
         losses.fuse(module)
     floats.make_operands(module, options)
     flex_attention.expand(module)

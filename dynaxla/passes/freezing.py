@@ -53,7 +53,7 @@ class _Freezer:
         an infinite scale, or overflow, where eager does not.
         """
         x, norm = match["x"], [match[name] for name in ("weight", "bias", "mean", "variance")]
-        # In half precision, the two would be rounded.
+        # In half precision, the scale and the shift would be rounded.
         is_wide = {v.tensor.dtype for v in (x, *norm) if v} in ({torch.float32}, {torch.float64})
         has_statistics = any(map(self.analysis.is_used, match.root.results[1:]))
         if not is_wide or has_statistics or not all(map(self.is_weight, norm)):

@@ -36,7 +36,7 @@ _VIEW_OF_SCATTER: dict[Any, Any] = {
     aten.select_scatter.default: aten.select.int,
     aten.diagonal_scatter.default: aten.diagonal.default,
 }
-# One that writes more of the input is better done by XLA and copied back.
+# A write to more of the input than this is better done by XLA and copied back.
 _LARGEST_SHARE = 0.5
 
 Call = tuple[Operator, list[Any], dict[str, Any]]

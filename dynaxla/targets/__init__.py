@@ -39,7 +39,7 @@ def named(name: str) -> Target:
     _, device, *axes = name.split()
     mesh = tuple((axis.partition("=")[0], int(axis.partition("=")[2])) for axis in axes)
     platform = device.partition(":")[0]
-    # The CPU stands in for an accelerator, and its own forms would not partition.
+    # The CPU plays an accelerator here, and XLA could not partition the CPU's own forms.
     compiler = _BY_NAME[Portable.name] if platform == HOST else NATIVE.get(platform)
     return Remote(name, device, mesh, compiler or Plugin(platform))
 

@@ -15,13 +15,13 @@ from dynaxla.targets.cpu import kernel_calls, kernel_products
 from dynaxla.targets.cpu.kernel_products import shape_of
 from dynaxla.targets.cpu.products import free_letters, grouped, ungrouped
 
-# From here on, packing the weights costs less than adding up the lanes of each result.
+# With more rows than this, packing the weights pays.
 _PACKING_ROWS = 96
 # With fewer multiplications, the kernel saves less than generating it costs.
 _LEAST_WORK = 2**21
 # With fewer words in a sum, storing it takes too large a share of the time.
 _SHORT_SUM = 64
-# The share of its columns that it may compute twice, in a last panel that steps back.
+# A last, partial panel computes some columns again. This is their largest share of all.
 _MOST_WASTE = 0.1
 
 
@@ -41,7 +41,7 @@ def _beats_ynnpack(tile: Tile, shape: Shape, factors: DType) -> bool:
     if factors is not hlo.f32 and kernel_products.has_better_instructions(tile, factors):
         return False
     return (
-        # It has yet to be timed on any other.
+        # It has been timed only on x86-64.
         tile.architecture == "x86_64"
         and rows > kernel_products.FEW_ROWS
         and columns * length >= max(kernel_products.FEWEST_WEIGHTS, _LEAST_WORK / rows)
@@ -61,7 +61,7 @@ def wins(tile: Tile, equation: Equation, a: Value, b: Value, factors: DType) -> 
         kernel_products.most_rows(tile, equation, a, b, factors),
     )
     if not kernel_products.sums_minor(equation, b) and b.dtype is hlo.f32:
-        # Such weights YNNPACK packs faster.
+        # No kernel for few rows reads this layout, and YNNPACK packs it quickly.
         rival = _PACKING_ROWS / 2
     return shape.rows > min(rival, _PACKING_ROWS) and _beats_ynnpack(tile, shape, factors)
 

@@ -14,11 +14,11 @@ from dynaxla.lowering.storing import stored
 from dynaxla.targets.cpu import kernel_calls
 from dynaxla.targets.cpu.products import free_letters, grouped, minor_letter, ungrouped, volume
 
-# Where the kernel is the default. With fewer weights, it saves less than generating it costs.
+# With fewer weights than this, a kernel saves less than generating it costs.
 FEWEST_WEIGHTS = 2**14
 # With more rows, packing the weights pays.
 _MANY_ROWS = 128
-# Up to here, a product waits for memory rather than for arithmetic.
+# With up to this many rows, a product waits for memory rather than for arithmetic.
 FEW_ROWS = 8
 # Longer rows of weights crowd each other out of the first-level cache.
 _LONG_ROW_BYTES = 6 * 1024
@@ -67,7 +67,7 @@ def most_rows(tile: Tile, equation: Equation, a: Value, b: Value, factors: DType
         return FEW_ROWS
     if factors is hlo.i8 and tiles.has_dot(tile, "i8"):
         return math.inf
-    # Other weights YNNPACK would have to convert, which costs it more.
+    # If the weights had another dtype, YNNPACK would lose more time converting them.
     if b.dtype is factors and length * factors.bits // 8 > _LONG_ROW_BYTES and factors.is_float:
         return tile.rows if factors is hlo.f32 else FEW_ROWS
     return _MANY_ROWS

@@ -1,6 +1,6 @@
 """Ways to multiply matrices on XLA:CPU. All take whole buffers, as `hlo.dots.dot` does.
 
-The library repacks a dot's right operand on every call, which pays only if many rows share it.
+YNNPACK repacks a dot's right operand on every call, which pays only if many rows share it.
 For a few rows, XLA's own loops are faster: they read the large operand once, as it is stored,
 and fuse whatever produces it.
 """
@@ -15,7 +15,7 @@ from dynaxla.lowering.storing import stored
 
 # Rows that one loop reads side by side. More leave the prefetcher behind.
 _UNROLLED_ROWS = 8
-# The library gives one thread a tile of up to this many results, or of operands for them.
+# YNNPACK cuts a product into tiles of at most this many elements, and runs each on one thread.
 _TILE = 2**16
 # With fewer multiplications, waking another thread costs more than it saves.
 _WORTH_THREADS = 2**22
@@ -58,26 +58,28 @@ def _as_matrices(x: Value, letters: str, equation: Equation, name: str) -> tuple
 
 
 def _runs_on_one_thread(product: Value, length: int) -> bool:
-    """The library shares out the tiles of one matrix, but never the matrices of a batch."""
+    """YNNPACK spreads the tiles of one matrix over threads, but not the matrices of a batch."""
     rows, columns = product.extent[-2:]
     is_one_tile = rows * columns <= _TILE and (rows // 2 + columns) * length < _TILE
     return is_one_tile and columns > 1 and math.prod(product.extent) * length >= _WORTH_THREADS
 
 
-def library_dot(equation: Equation, dtype: DType, factors: DType, a: Value, b: Value) -> Value:
-    """Operands are converted to `factors` inside the library's kernel, tile by tile.
+def ynnpack_dot(equation: Equation, dtype: DType, factors: DType, a: Value, b: Value) -> Value:
+    """Operands are converted to `factors` inside YNNPACK's kernel, tile by tile.
 
-    The barriers keep all else out of it: its maximum drops NaN, and it contracts products.
+    Barriers keep other ops from being fused into that kernel, where a maximum would drop NaN
+    and a product would not be rounded before a sum.
     """
     lhs, left = _as_matrices(a, equation.left, equation, "i")
     rhs, right = _as_matrices(b, equation.right, equation, "j")
     if left.endswith("i"):
-        # The library takes no transposed left operand.
+        # YNNPACK takes no transposed left operand.
         lhs, left = hlo.move_axis(lhs, -1, -2), left[:-2] + "ik"
     lhs, rhs = (hlo.convert(stored(x), factors) for x in (lhs, rhs))
     product = dots.dot_general(Equation(left, right, "bij"), lhs, rhs, dtype, True)
     if factors is dtype and dtype.is_float and _runs_on_one_thread(product, lhs.extent[-1]):
-        # It does share out an elementwise op, and with that the dot which feeds it.
+        # Multiply by a hidden 1. YNNPACK spreads an elementwise op over threads, and with it the
+        # dot that is fused into that op.
         product = product * hlo.barrier(hlo.constant(1, dtype))[0]
     return ungrouped(stored(product), equation.product, equation, a, b)
 
@@ -85,13 +87,13 @@ def library_dot(equation: Equation, dtype: DType, factors: DType, a: Value, b: V
 def split_dot(equation: Equation, dtype: DType, run: int, a: Value, b: Value) -> Value:
     """For a small result of a long sum along both operands' major axes, `run` terms at a time.
 
-    The library shares out results only, and would go through both operands once for each tile.
+    YNNPACK gives each thread a tile of the results, so each would read both operands whole.
     """
     parts = []
     for x, letters in ((a, equation.left), (b, equation.right)):
         rows = grouped(x, letters, equation.summed, free_letters(equation, letters))
         parts.append(static.reshape(rows, [rows.extent[0] // run, run, rows.extent[1]]))
-    partial = library_dot(Equation("bki", "bkj", "bij"), dtype, dtype, *parts)
+    partial = ynnpack_dot(Equation("bki", "bkj", "bij"), dtype, dtype, *parts)
     count, *result = partial.extent
     total = column_sums(static.reshape(partial, [1, count, math.prod(result)]))
     return ungrouped(total, equation.product, equation, a, b)
@@ -151,4 +153,4 @@ def column_sums(x: Value) -> Value:
     if rows == 1:
         return static.reshape(x, [batch, columns])
     ones = hlo.full([batch, rows], 1, x.dtype)
-    return library_dot(Equation("bk", "bkj", "bj"), x.dtype, x.dtype, ones, x)
+    return ynnpack_dot(Equation("bk", "bkj", "bj"), x.dtype, x.dtype, ones, x)

@@ -81,7 +81,7 @@ class CPU(Target):
     takes_flat_buffers = has_float_mode = True
 
     def flags(self, settings: Settings) -> dict[str, Any]:
-        # It tells LLVM what the threads do, and sets no mode itself.
+        # This flag only tells LLVM whether the threads flush denormals. It sets no mode.
         return super().flags(settings) | _FLAGS | {"xla_cpu_ftz": settings.flushes_denormals}
 
     def flags_for(self, module: hlo.Module, flags: dict[str, Any]) -> dict[str, Any]:

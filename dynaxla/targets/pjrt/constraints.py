@@ -88,7 +88,7 @@ def constrain_splits(mesh: Axes, main: Block) -> None:
         types = [(x.extent, x.dtype) for x in op.results]
         results = emit_many(op.name, operands, types, op.attributes, op.regions)
         results = list(map(_constrained, results, splits[count:]))
-        # One op must stand for all the results.
+        # `rebuild` needs a single op that has all the results.
         return results[0] if len(results) == 1 else barrier(*results)[0]
 
     for block, ops in live_blocks(main):

@@ -18,7 +18,8 @@ from dynaxla.targets.cpu.loops import in_loop
 _SCORES_PER_BLOCK = 2**20
 # With fewer rows, repacking the keys and values outweighs a product.
 _FEWEST_QUERIES = 256
-# Each stage is compiled apart. Eight skip seven sixteenths of the scores, of at most a half.
+# Causal queries go in stages, which skip later keys. Each is more code to compile, and eight skip
+# 7/16 of the scores, near the limit of a half.
 _CAUSAL_STAGES = 8
 
 

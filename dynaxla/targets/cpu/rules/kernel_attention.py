@@ -83,7 +83,7 @@ class _Call:
             heads_per_key=heads // key.shape[1],
             queries=kernel_calls.prefix(queries),
             query_extent=query.extent[2],
-            # Not `prefix`, which may fall back on the padded size.
+            # The true size is needed here, and `kernel_calls.prefix` may give the padded one.
             keys=keys,
             key_extent=key.extent[2],
             is_causal=int(causal),

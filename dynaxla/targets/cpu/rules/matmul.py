@@ -15,19 +15,19 @@ from dynaxla.targets.cpu import host, kernel_calls, kernel_gemm, kernel_products
 from dynaxla.targets.cpu.narrow import as_stored
 from dynaxla.targets.cpu.products import free_letters, minor_letter, volume
 
-# Up to here XLA's loops keep up with memory; from there on the library's arithmetic is faster.
+# With up to this many rows, XLA's own loops keep up with memory. With more, YNNPACK is faster.
 _LOOP_ROWS = 3
-# The same where the library would first need a copy of the large operand.
+# The same limit, where YNNPACK would first need a copy of the large operand.
 _LOOP_ROWS_WITHOUT_COPY = 8
-# Up to here, repacking the weight costs more than multiplying with it.
+# With up to this many rows, YNNPACK's repacking of the weight costs more than the product.
 _FEW_ROWS = 128
-# Matrices with no longer side cost the library more to set up than to multiply.
+# If no side of a matrix is longer than this, calling YNNPACK costs more than the product.
 _TINY = 8
 # A loop keeps few running totals, so it loses accuracy on longer sums.
 _LONGEST_LOOP_SUM = 2**15
 # A sum this long, to no more results than this, is split into runs of one of these lengths.
 _LONG_SUM, _FEW_RESULTS, _RUNS = 2**13, 10_000, range(392, 127, -1)
-_READ_BY_LIBRARY = (hlo.f64, hlo.f32, hlo.bf16, hlo.i8, hlo.u8)
+_READ_BY_YNNPACK = (hlo.f64, hlo.f32, hlo.bf16, hlo.i8, hlo.u8)
 
 
 @matmul.contract.on("cpu")
@@ -38,7 +38,7 @@ def contract(equation: str, a: Value, b: Value) -> Value:
 
 
 def _is_in_memory(x: Value) -> bool:
-    """Or else XLA would have to compute and store it for the library."""
+    """Or else XLA would have to compute and store it for YNNPACK."""
     while x.op.name in ("reshape", "transpose"):
         x = x.op.operands[0]
     return x.op.name in (*UNFUSED, "argument")
@@ -51,10 +51,10 @@ def _free_counts(equation: Equation, a: Value, b: Value) -> tuple[int, int]:
 
 
 def _factor_type(equation: Equation, a: Value, b: Value, dtype: DType, exact: bool) -> DType:
-    """In which the library multiplies."""
+    """The dtype to which both operands are converted before they are multiplied."""
     if dtype is hlo.f32 and host.has_bfloat16_products():
         is_lossless = {a.dtype, b.dtype} <= {hlo.bf16, hlo.i8, hlo.u8}
-        # Beside a narrow dot, conversions go through memory: see `CPU.flags_for`.
+        # Converting an operand to bfloat16 costs a pass over memory: see `CPU.flags_for`.
         is_as_stored = a.dtype is b.dtype is hlo.bf16 and not equation.batch
         is_worth_it = is_as_stored or min(_free_counts(equation, a, b)) > _FEW_ROWS
         return hlo.bf16 if is_worth_it and (is_lossless or not exact) else dtype
@@ -114,26 +114,27 @@ def _plain_forms(
     mirrored = Equation(right, left, output)
     rows, columns = _free_counts(equation, a, b)
     forms: dict[str, tuning.Form] = {
-        "dot": functools.partial(products.library_dot, equation, dtype, factors),
-        "swapped dot": _swapped(functools.partial(products.library_dot, mirrored, dtype, factors)),
+        "dot": functools.partial(products.ynnpack_dot, equation, dtype, factors),
+        "swapped dot": _swapped(functools.partial(products.ynnpack_dot, mirrored, dtype, factors)),
     }
     length = volume(a, left, equation.summed)
     sums_minor = minor_letter(b, right) in equation.summed
     if rows <= _LOOP_ROWS_WITHOUT_COPY and not dtype.is_complex and length <= _LONGEST_LOOP_SUM:
         loop = products.row_sums if sums_minor and length > _TINY else products.scaled_rows
         forms["loop"] = functools.partial(loop, equation, dtype)
-        needs_copy = b.dtype not in _READ_BY_LIBRARY or not _is_in_memory(b)
+        needs_copy = b.dtype not in _READ_BY_YNNPACK or not _is_in_memory(b)
         if rows <= _LOOP_ROWS or needs_copy or max(columns, length) <= _TINY:
             return tuning.preferring("loop", forms)
     if minor_letter(a, left) not in equation.summed and length > 1:
-        # The left operand has to be transposed: the smaller one then, or the one that need not be.
+        # YNNPACK would need a transposed copy of the left operand. Swap the two if the other one
+        # needs no copy, or is smaller.
         is_better_swapped = sums_minor or columns < rows
         is_narrow = length >= _LONG_SUM and rows * columns <= _FEW_RESULTS and factors is dtype
         run = next((run for run in _RUNS if length % run == 0), 0)
         if is_narrow and run and dtype.is_float and not sums_minor and not equation.batch:
             return {"split": functools.partial(products.split_dot, equation, dtype, run), **forms}
     else:
-        # Only the left operand is read as it lies.
+        # YNNPACK repacks only the right operand, so put a large weight on the left.
         has_few_rows = rows <= _FEW_ROWS < columns
         is_better_swapped = sums_minor and has_few_rows and not equation.batch
     return tuning.preferring("swapped dot" if is_better_swapped else "dot", forms)
