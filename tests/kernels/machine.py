@@ -7,18 +7,45 @@ import mmap
 import re
 
 import torch
+from llvmlite import ir
 
 from dynaxla.kernels import float_mode, library, tiles
+from dynaxla.kernels.code import f32
+from dynaxla.kernels.formats import FORMATS
 from tests.helpers import latest_executable
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16, "i8": torch.int8}
 _libc = ctypes.CDLL(None)
 
 
+class _EmulatedDot(tiles.DotInstruction):
+    def on_words(self, code, total, x, weights):
+        lanes, is_float = total.type.count, total.type.element == f32
+        count = 2 if is_float else 4
+        x, weights = (
+            code.bitcast(v, ir.VectorType(ir.IntType(32 // count), count * lanes))
+            for v in (x, weights)
+        )
+        for i in range(count):
+            a, b = (code.shuffle(v, v, range(i, count * lanes, count)) for v in (x, weights))
+            if is_float:
+                total = code.multiply_add(*(FORMATS["bf16"].widen(code, v) for v in (a, b)), total)
+            else:
+                a = (code.zext if self.is_left_unsigned else code.sext)(a, total.type)
+                total = code.add(total, code.mul(a, code.sext(b, total.type)))
+        return total
+
+
 def _on_this_cpu(tile):
     """A foreign tile's sizes with this CPU's instructions, which tests all but LLVM's back end."""
     own = tiles.runnable()[-1]
-    return dataclasses.replace(tile, architecture=own.architecture, features=own.features, dots={})
+    dots = {
+        name: _EmulatedDot(own.features[0], "", dot.is_left_unsigned)
+        for name, dot in tile.dots.items()
+    }
+    return dataclasses.replace(
+        tile, architecture=own.architecture, features=own.features, dots=dots
+    )
 
 
 TILES = [t if t in tiles.runnable() else _on_this_cpu(t) for t in tiles.TILES if tiles.runnable()]
