@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import dynaxla
+from tests.helpers import IS_OLDEST_TORCH
 
 settings.register_profile(
     "seeded",
@@ -35,5 +36,9 @@ def fresh_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("DYNAXLA_CACHE_DIR", str(tmp_path / "dynaxla-cache"))
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "torch-cache"))
     torch._dynamo.reset()
+    if IS_OLDEST_TORCH:
+        # Threads that call under `fullgraph=True` can leave it set, and Dynamo then skips frames.
+        frames = torch._C._dynamo.eval_frame
+        frames.set_eval_frame_override(frames._EvalFrameOverride.NONE)
     dynaxla.reset_stats()
     torch.manual_seed(0)

@@ -1,5 +1,8 @@
 """Compare a compiled function with eager."""
 
+import types
+
+import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -12,6 +15,13 @@ IS_OLDEST_TORCH = torch.__version__ < "2.12"
 
 def fails_on_oldest_torch(reason):
     return pytest.mark.xfail(IS_OLDEST_TORCH, reason=f"torch 2.11 {reason}", strict=True)
+
+
+def writable_export(tensor):
+    """An array over DLPack. NumPy 2.0 marks its own as read-only."""
+    array = np.from_dlpack(tensor)
+    interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, export=array))
 
 
 def slow_except(cases, *quick):

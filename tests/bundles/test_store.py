@@ -13,6 +13,7 @@ import torch
 
 import dynaxla
 from dynaxla.bundles import store
+from tests.helpers import fails_on_oldest_torch
 
 VERSION_1 = Path(__file__).parent / "version-1"
 """Written by the first release. It is never regenerated: every later release must run it."""
@@ -65,6 +66,7 @@ def test_a_bundle_of_version_2_still_runs():
         bundle(torch.tensor([4, 0]), -math.inf)
 
 
+@fails_on_oldest_torch("cannot export a NaN argument")
 def test_a_signature_is_json_whatever_its_constants(folder, tmp_path):
     def fill(x, low, missing):
         return x.clamp(min=low).where(x > 0, missing), math.inf, -math.inf, "inf"

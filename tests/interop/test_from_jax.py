@@ -188,7 +188,7 @@ print(dynaxla.stats().xla_compiles, dynaxla.stats().disk_hits, bool(xla_bridge._
 
 @pytest.mark.slow
 def test_a_second_process_loads_it_and_never_starts_a_backend_of_jax(capsys):
-    exec(SCRIPT, {"__name__": "script"})
+    exec(SCRIPT, {"__name__": "__main__"})
     assert capsys.readouterr().out.split()[:3] == ["1.5", "1", "0"]
     script = f"import torch; torch.set_num_threads({torch.get_num_threads()})\n{SCRIPT}"
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import dynaxla
 from dynaxla.kernels import library
-from tests.helpers import check, latest_executable, on_xla, value_and_grads
+from tests.helpers import check, fails_on_oldest_torch, latest_executable, on_xla, value_and_grads
 from tests.kernels.machine import kernels_called, small_integers
 
 pytestmark = pytest.mark.skipif(not library.tiles.runnable(), reason="this CPU has no tile")
@@ -53,6 +53,7 @@ def test_a_frozen_batch_norm_is_applied_in_the_kernel():
     assert len(kernels_called()) == 2 and not large_results_of_xla(x.numel())
 
 
+@fails_on_oldest_torch("ignores a NaN bound of `clamp` in eager")
 def test_ops_that_the_epilogue_cannot_do_keep_their_meaning():
     def layers(x, weight, vector, limit):
         column, [*ys] = vector[:, None, None], (F.conv2d(x, weight + i) for i in range(12))

@@ -8,7 +8,7 @@ from torch import optim
 from torch.testing import assert_close
 
 import dynaxla
-from tests.helpers import on_xla
+from tests.helpers import fails_on_oldest_torch, on_xla
 
 SLOW_TO_FORGET = {"betas": (0.9, 0.999999)}
 FUSED, FOREACH, SCALED = {"fused": True}, {"foreach": True}, {"fused": True, "scaled": True}
@@ -32,6 +32,12 @@ RARER = {
 SPECIAL = [0.0, -0.0, 1e-10, 1e19, math.inf, -math.inf, math.nan]
 
 
+def marks_of(name):
+    is_specialized = RARER[name][0] in (optim.NAdam, optim.RAdam, optim.Adamax)
+    specialized = fails_on_oldest_torch("traces a graph for each learning rate")
+    return [pytest.mark.slow, *[specialized] * is_specialized]
+
+
 def gradient(x):
     """The special values keep their places, so that the other elements stay finite."""
     grad = torch.randn_like(x)
@@ -41,7 +47,7 @@ def gradient(x):
 
 
 @pytest.mark.parametrize(
-    "name", [*OPTIMIZERS, *(pytest.param(name, marks=pytest.mark.slow) for name in RARER)]
+    "name", [*OPTIMIZERS, *(pytest.param(name, marks=marks_of(name)) for name in RARER)]
 )
 def test_steps_match_eager(name):
     """A warm-up starts at a rate of zero, and an embedding's unused rows have no gradient."""

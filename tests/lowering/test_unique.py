@@ -8,6 +8,7 @@ from tests.helpers import assert_same, fails_on_oldest_torch, on_xla
 BOTH = {"return_inverse": True, "return_counts": True}
 
 
+@fails_on_oldest_torch("traces the counts of `unique` with the dtype of its input")
 def test_unique_of_elements_slices_and_runs():
     def function(x, y):
         return (

@@ -56,6 +56,6 @@ def test_bad_parameters_raise_as_in_eager():
     fast(x, one / 10, one, -one, one)
     with pytest.raises(ZeroDivisionError):
         fast(x, one * 0.0, one, -one, one)
-    with pytest.raises(AssertionError, match="quant_max out of bounds"):
+    with pytest.raises(AssertionError, match="quant_max out of bound"):
         fast(x, one / 10, one, -one, one * 200)
     assert dynaxla.stats().executions == 3

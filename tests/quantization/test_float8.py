@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 import dynaxla
-from tests.helpers import on_xla
+from tests.helpers import fails_on_oldest_torch, on_xla
 
 FLOAT8 = [
     getattr(torch, f"float8_{name}")
@@ -51,6 +51,7 @@ def test_arithmetic_that_eager_lacks_raises():
         torch.compile(lambda x: x + x, backend="dynaxla")(x)
 
 
+@fails_on_oldest_torch("cannot trace `scaled_mm`")
 def test_scaled_products():
     def products(a, b, one, by_row, by_column, bias):
         tensor, row = F.ScalingType.TensorWise, F.ScalingType.RowWise

@@ -3,7 +3,7 @@ import torch
 
 import dynaxla
 from dynaxla.lowering.rules import quantized_matmul
-from tests.helpers import assert_same, check, on_xla
+from tests.helpers import assert_same, check, fails_on_oldest_torch, on_xla
 
 aten = torch.ops.aten
 
@@ -13,6 +13,7 @@ def int8(*shape):
 
 
 @pytest.mark.parametrize("rows", [1, 21])
+@fails_on_oldest_torch("has no `_int_mm` of uint8")
 def test_int8_products(rows):
     def products(a, weight, x, scales):
         return (

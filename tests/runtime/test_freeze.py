@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import dynaxla
 from dynaxla.runtime.weights import derived
-from tests.helpers import on_xla, temporary_bytes
+from tests.helpers import fails_on_oldest_torch, on_xla, temporary_bytes
 
 
 class Model(nn.Module):
@@ -96,6 +96,7 @@ def test_a_graph_with_gradients_is_not_frozen():
 
 
 @torch.no_grad()
+@fails_on_oldest_torch("refuses a batch norm's eps of zero")
 def test_zeros_nan_and_infinities_in_any_weight_or_input():
     rng, model = random.Random(0), trained()
     model.depthwise[1].eps = 0.0

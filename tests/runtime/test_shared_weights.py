@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import dynaxla
-from tests.helpers import IS_OLDEST_TORCH, on_xla
+from tests.helpers import IS_OLDEST_TORCH, on_xla, writable_export
 
 OPTIONS = {"defaults": {}, "freeze": {"freeze": True}, "device": {"device": "cpu"}}
 with_any_options = pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
@@ -71,7 +71,7 @@ def viewed_by(make_view):
 @torch.no_grad()
 def test_a_write_from_outside_is_seen(options, tmp_path):
     sources = [mapped_by_numpy, mapped_by_python, mapped_for_all_processes, sliced_from_a_storage]
-    sources += map(viewed_by, [torch.Tensor.numpy, np.from_dlpack, torch.Tensor.detach])
+    sources += map(viewed_by, [torch.Tensor.numpy, writable_export, torch.Tensor.detach])
     model, x = Block(), torch.randn(4, 16)
     fast = on_xla(model, **options)
     for number, source in enumerate(sources):
@@ -92,7 +92,7 @@ def test_a_write_from_outside_is_seen(options, tmp_path):
 def test_an_export_of_a_frozen_parameter_itself_is_seen(options, mode):
     model, x = Block(), torch.randn(4, 16)
     model.a.weight = nn.Parameter(torch.ones(257)[1:].view(16, 16), requires_grad=False)
-    fast, array = mode()(on_xla(model, **options)), np.from_dlpack(model.a.weight)
+    fast, array = mode()(on_xla(model, **options)), writable_export(model.a.weight)
     for _ in range(3):
         fast(x)
     array *= 2
@@ -106,7 +106,7 @@ def test_an_export_of_a_frozen_parameter_itself_is_seen(options, mode):
 @pytest.mark.parametrize("options", ["freeze", "device"])
 @torch.no_grad()
 def test_a_write_through_an_array_that_came_after_a_state_dict(options):
-    for as_array in (torch.Tensor.numpy, np.from_dlpack):
+    for as_array in (torch.Tensor.numpy, writable_export):
         model, x = Block(), torch.randn(4, 16)
         fast = on_xla(model, **OPTIONS[options])
         as_array(model.a.weight.detach()).mean()

@@ -16,6 +16,7 @@ from torch import nn
 from dynaxla.compat import tensors
 from dynaxla.runtime.weights import watch as watching
 from dynaxla.runtime.weights.sharing import Sharing
+from tests.helpers import writable_export
 
 
 class Watch(watching.Watch):
@@ -108,7 +109,7 @@ def with_view(make_view):
     [
         lambda: (torch.from_numpy(array := np.zeros(8)), array),
         lambda: with_view(torch.Tensor.numpy),
-        lambda: with_view(np.from_dlpack),
+        lambda: with_view(writable_export),
         lambda: (shared := torch.zeros(8).share_memory_(), shared.data),
     ],
 )

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import dynaxla
-from tests.helpers import assert_same, on_xla, value_and_grads
+from tests.helpers import assert_same, fails_on_oldest_torch, on_xla, value_and_grads
 
 X = torch.arange(1.0, 5.0, dtype=torch.float64)
 MULTIPLIER = 6364136223846793005
@@ -72,6 +72,7 @@ def test_a_bundle_that_would_wrap_is_refused():
         dynaxla.export(Hash(), (X,), dynamic_shapes=({0: torch.export.Dim("n", max=8)},))
 
 
+@fails_on_oldest_torch("cannot trace a shift by a changing int")
 def test_division_by_zero_and_negative_shifts_raise():
     def divide(x, n):
         return x * (10 // n) + 10 % (n - 1) + 10 // (x.shape[0] - n) + (1 << (n + 9)) % 5
@@ -112,6 +113,7 @@ def test_a_changing_scalar_that_overflows_its_dtype_raises(dtype, fitting, overf
     assert counts()[:2] == (1, 1) and not dynaxla.stats().fallback_ops
 
 
+@fails_on_oldest_torch("traces a second graph for these ints")
 def test_operands_wrap_but_exponents_and_factors_are_checked():
     def combine(x, n, exponent, alpha):
         return x + n, x < n, x << n, x**exponent, x.add(x, alpha=alpha)
