@@ -33,9 +33,8 @@ SPECIAL = [0.0, -0.0, 1e-10, 1e19, math.inf, -math.inf, math.nan]
 
 
 def marks_of(name):
-    is_specialized = RARER[name][0] in (optim.NAdam, optim.RAdam, optim.Adamax)
     specialized = fails_on_oldest_torch("traces a graph for each learning rate")
-    return [pytest.mark.slow, *[specialized] * is_specialized]
+    return [pytest.mark.slow, *[specialized] * (name == "nadam")]
 
 
 def gradient(x):
