@@ -73,7 +73,7 @@ def vit_s():
 
 
 def _with_batch_statistics(model):
-    """Fresh statistics let activations fade into denormals, which only XLA is quick with."""
+    """Fresh statistics let activations fade into denormals, which are slow."""
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1.0
