@@ -1,4 +1,4 @@
-"""Batch norm's sums over the rows of [rows, channels], in one pass over memory.
+"""The sums of batch and group norm over the rows of [rows, channels], in one pass over memory.
 
 A task has a block of rows that fits the cache, and results of its own, which the caller adds up.
 """
@@ -36,6 +36,7 @@ class Moments(Kernel):
     """From `x` to the sums of `x`, and of its squared distances from the block's own mean.
 
     With `is_gradient`, from `x`, `grad` and `mean` to the sums of `grad` and ``grad * (x - mean)``.
+    Each block has its own row of `mean`.
     """
 
     tile: Tile
@@ -70,7 +71,7 @@ class Moments(Kernel):
                         span.store(into + column, [total])
 
         if self.is_gradient:
-            grad, mean = others[0] + first * channels, others[1]
+            grad, mean = others[0] + first * channels, others[1] + task * channels
             add_up(sums, lambda read, row: read(grad + row))
             add_up(
                 products,
@@ -87,7 +88,11 @@ class Moments(Kernel):
         add_up(products, square)
 
 
-def plan(tile: Tile, is_gradient: bool, rows: int, channels: int) -> tuple[Moments, Sizes]:
-    block = even_part(rows, min(max(_BLOCK_BYTES // (4 * channels), _FEWEST_ROWS), _MOST_ROWS))
+def plan(
+    tile: Tile, is_gradient: bool, rows: int, channels: int, run: int = 0
+) -> tuple[Moments, Sizes]:
+    """With `run`, no block crosses a multiple of so many rows."""
+    most = min(max(_BLOCK_BYTES // (4 * channels), _FEWEST_ROWS), _MOST_ROWS)
+    block = next(n for n in range(most, 0, -1) if run % n == 0) if run else even_part(rows, most)
     cut = ceil_div(rows, block), threads_for(4 * rows * channels), rows, block, channels
     return Moments(tile, is_gradient), Sizes(*cut)

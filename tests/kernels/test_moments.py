@@ -1,4 +1,4 @@
-"""Batch norm's sums: the machine code by itself, and inside executables."""
+"""The sums of batch and group norm: the machine code by itself, and inside executables."""
 
 import math
 
@@ -24,8 +24,9 @@ def test_each_block_against_float64(tile):
     def check(rows, channels, padding):
         x, grad, mean = (small_integers(n, channels) for n in (rows, rows, 1))
         padded = [F.pad(v, (0, 0, 0, padding), value=math.nan) for v in (x, grad)]
-        for operands in (padded[:1], [*padded, mean]):
-            kernel, sizes = moments.plan(tile, len(operands) > 1, rows + padding, channels)
+        for is_gradient in (False, True):
+            kernel, sizes = moments.plan(tile, is_gradient, rows + padding, channels)
+            operands = [*padded, mean.repeat(sizes.tasks, 1)] if is_gradient else padded[:1]
             results = torch.full((2, sizes.tasks, channels), math.nan).unbind()
             got = torch.stack(run(kernel, sizes._replace(rows=rows), operands, results), 1)
             for task in range(sizes.tasks):
@@ -62,3 +63,20 @@ def test_a_padded_batch_errs_no_more_than_twice_eager(training):
             assert torch.equal(got.isfinite(), finite := eager.isfinite())
             assert (got - want)[finite].norm() <= 2 * (eager - want)[finite].norm() + 1e-6
     assert "moments_gradient" in kernels_called()[0] and dynaxla.stats().xla_compiles == 2
+
+
+@pytest.mark.parametrize("side", [16, 23, 30])
+def test_group_norm_of_a_padded_batch_errs_no_more_than_twice_eager(side):
+    def step(normalize, x, weight, grad):
+        x, weight = x.detach().requires_grad_(), weight.detach().requires_grad_()
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+        y = normalize(x, 4, weight)
+        return y, *torch.autograd.grad(y, (x, weight), grad)
+
+    x, grad = torch.randn(2, 3, side, side, 20).movedim(-1, 2)
+    arguments = x + torch.arange(20.0).view(20, 1, 1), torch.randn(20), grad
+    exact = step(F.group_norm, *(v.double() for v in arguments))
+    fast = step(on_xla(F.group_norm, buckets=[8]), *arguments)
+    for got, eager, want in zip(fast, step(F.group_norm, *arguments), exact, strict=True):
+        assert (got - want).norm() <= 2 * (eager - want).norm() + 1e-6
+    assert "moments_gradient" in kernels_called()[0]

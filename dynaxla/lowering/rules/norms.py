@@ -70,18 +70,56 @@ def _all_but_channels(x: Value) -> list[int]:
     return [0, *range(2, x.ndim)]
 
 
-def _in_groups(x: Value, groups: int) -> Value:
-    return hlo.reshape(hlo.widen(x), [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
+def _spread(v: Value, x: Value) -> Value:
+    """From [channels] or [batch, channels] to the shape of `x`."""
+    return hlo.broadcast_in_dim(hlo.convert(v, x.dtype), x.shape, range(2 - v.ndim, 2))
+
+
+def summed_axes(x: Value, by_sample: bool) -> list[int]:
+    return _all_but_channels(x)[by_sample:]
+
+
+@hlo.overridable
+def channel_moments(x: Value, by_sample: bool = False) -> tuple[Value, Value]:
+    centre, variance = _moments(x, summed_axes(x, by_sample))
+    shape = x.shape[not by_sample : 2]
+    return hlo.reshape(centre, shape), hlo.reshape(variance, shape)
+
+
+def _normalized(x: Value, centre: Value, rstd: Value) -> Value:
+    return (x - _spread(centre, x)) * _spread(rstd, x)
+
+
+@hlo.overridable
+def channel_gradients(grad: Value, x: Value, centre: Value, rstd: Value) -> tuple[Value, Value]:
+    """Those of a norm's weight and bias, in the shape of `centre`."""
+    axes = summed_axes(x, centre.ndim == 2)
+    return hlo.reduce_sum(grad * _normalized(x, centre, rstd), axes), hlo.reduce_sum(grad, axes)
+
+
+# Group norm forms its groups from each channel's sums. Splitting the channels of the whole tensor
+# would undo the layout that the convolutions around it share.
+def _in_groups(by_channel: Value, groups: int) -> Value:
+    batch, channels = by_channel.shape
+    return hlo.reshape(by_channel, [batch, groups, channels // groups])
+
+
+def _by_channel(by_group: Value, channels: Dim) -> Value:
+    batch, groups = by_group.shape[:2]
+    by_group = hlo.reshape(hlo.widen(by_group), [batch, groups, 1])
+    repeated = hlo.broadcast_to(by_group, [batch, groups, channels // groups])
+    return hlo.barrier(hlo.reshape(repeated, [batch, channels]))[0]
 
 
 @rule(aten.native_group_norm)
 def group_norm(
     op: Op, x: Value, weight: Maybe, bias: Maybe, n: Dim, c: Dim, area: Dim, groups: int, eps: float
 ) -> list[Maybe]:
-    grouped = _in_groups(x, groups)
-    centre, variance = _moments(grouped, range(2, grouped.ndim))
-    rstd = hlo.rsqrt(variance + eps)
-    normalized = hlo.reshape((grouped - centre) * rstd, x.shape)
+    x = hlo.widen(x)
+    centres, variances = (_in_groups(v, groups) for v in hlo.barrier(*channel_moments(x, True)))
+    centre, between = _moments(centres, [2])
+    rstd = hlo.rsqrt(between + mean(variances, [2], keepdim=True) + eps)
+    normalized = _normalized(x, *(_by_channel(v, x.shape[1]) for v in (centre, rstd)))
     return shaped(op, _per_channel(normalized, weight, bias), centre, rstd)
 
 
@@ -99,43 +137,22 @@ def group_norm_backward(
     groups: int,
     wanted: Sequence[bool],
 ) -> list[Maybe]:
-    grad, grouped = _in_groups(grad, groups), _in_groups(x, groups)
-    space, inner = range(3, grouped.ndim), range(2, grouped.ndim)
-    per_group = [*grouped.shape[:2], *[1] * len(inner)]
-    centre, rstd = (hlo.broadcast_in_dim(hlo.widen(v), per_group, [0, 1]) for v in (centre, rstd))
-    scale = hlo.as_value(1, grad.dtype) if weight is None else hlo.convert(weight, grad.dtype)
-    scale = (
-        scale if weight is None else hlo.reshape(scale, [*grouped.shape[1:3], *[1] * len(space)])
-    )
-    normalized = (grouped - centre) * rstd
-    # Only these two sums pass over the whole tensor; all others are derived from them.
-    totals = hlo.barrier(*(hlo.reduce_sum(v, space, True) for v in (grad * normalized, grad)))
-    count = hlo.as_value(count_along(grouped, inner), grad.dtype)
-    slope, offset = (true_divide(hlo.reduce_sum(t * scale, [2], True), count) for t in totals)
-    grad_x = (grad * scale - (offset + normalized * slope)) * rstd
+    x, channels = hlo.widen(x), x.shape[1]
+    grad = hlo.reshape(hlo.widen(grad), x.shape)
+    centre, rstd = _by_channel(centre, channels), _by_channel(rstd, channels)
+    totals = hlo.barrier(*channel_gradients(grad, x, centre, rstd))
+    count = hlo.as_value(count_along(x, range(1, x.ndim)) // groups, x.dtype)
+    weighted = (_in_groups(_per_channel(total, weight, None), groups) for total in totals)
+    means = (true_divide(hlo.reduce_sum(each, [2]), count) for each in weighted)
+    slope, offset = (_spread(_by_channel(each, channels), x) for each in means)
+    drift = offset + _normalized(x, centre, rstd) * slope
+    grad_x = (_per_channel(grad, weight, None) - drift) * _spread(rstd, x)
     return shaped(op, grad_x, *(hlo.reduce_sum(total, [0]) for total in totals))
 
 
 def _normalize_channels(x: Value, centre: Value, rstd: Value, weight: Maybe, bias: Maybe) -> Value:
     scale = rstd if weight is None else rstd * hlo.convert(weight, rstd.dtype)
     return _per_channel(x - along(centre, 1, x), scale, bias)
-
-
-@hlo.overridable
-def channel_moments(x: Value) -> tuple[Value, Value]:
-    centre, variance = _moments(x, _all_but_channels(x))
-    return hlo.reshape(centre, [x.shape[1]]), hlo.reshape(variance, [x.shape[1]])
-
-
-def _normalized(x: Value, centre: Value, rstd: Value) -> Value:
-    return (x - along(centre, 1, x)) * along(rstd, 1, x)
-
-
-@hlo.overridable
-def channel_gradients(grad: Value, x: Value, centre: Value, rstd: Value) -> tuple[Value, Value]:
-    """Those of a batch norm's weight and bias."""
-    axes = _all_but_channels(x)
-    return hlo.reduce_sum(grad * _normalized(x, centre, rstd), axes), hlo.reduce_sum(grad, axes)
 
 
 @rule(aten._native_batch_norm_legit_functional)

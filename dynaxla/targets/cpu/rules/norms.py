@@ -1,10 +1,11 @@
-"""Batch norm's sums in a kernel, where the channels are last in memory, as after a convolution."""
+"""The sums of batch and group norm in a kernel, where the channels are last in memory."""
 
 import math
 
 from dynaxla import hlo
 from dynaxla.hlo import Value
 from dynaxla.kernels import moments
+from dynaxla.lowering.arguments import count_along
 from dynaxla.lowering.numerics import true_divide
 from dynaxla.lowering.rules import norms
 from dynaxla.lowering.storing import stored
@@ -13,42 +14,48 @@ from dynaxla.targets.cpu.products import minor_letter
 
 # With fewer, the kernel saves less than generating it costs.
 _FEWEST_ELEMENTS = 2**15
+# Smaller blocks would leave XLA too much to add up.
+_FEWEST_ROWS = 8
 
 
-def _in_blocks(x: Value, *gradient: Value) -> tuple[moments.Sizes, Value, Value] | None:
-    """The kernel's sizes and its two results, [blocks, channels]. None if it does not suit."""
-    tile, channels = kernel_calls.tile(), x.extent[1]
+def _in_blocks(x: Value, by_sample: bool, *gradient: Value) -> tuple[Value, ...] | None:
+    """Each block's true rows and two sums, as [(batch,) blocks, channels]. None if it won't suit."""
+    tile, channels, area = kernel_calls.tile(), x.extent[1], math.prod(x.extent[2:])
     is_last = minor_letter(x, "nc" + "s" * (x.ndim - 2)) == "c"
     is_fixed = all(isinstance(n, int) for n in x.shape[1:])
     if not (tile and is_last and is_fixed and x.dtype is hlo.f32 and x.volume >= _FEWEST_ELEMENTS):
         return None
     x = hlo.compact(x, [0])
-    operands = [hlo.align(v, x.shape) if v.ndim > 1 else v for v in (x, *gradient)]
-    operands = [stored(hlo.move_axis(v, 1, -1)) if v.ndim > 1 else v for v in operands]
-    kernel, sizes = moments.plan(tile, bool(gradient), x.volume // channels, channels)
-    sizes = sizes._replace(rows=hlo.as_value(x.shape[0], hlo.i64) * math.prod(x.extent[2:]))
-    result = [sizes.tasks, channels], hlo.f32
-    first, second = kernel_calls.call(kernel, sizes, operands, result, result)
-    return sizes, first, second
+    rows = x.volume // channels
+    kernel, sizes = moments.plan(tile, bool(gradient), rows, channels, area * by_sample)
+    if sizes.block < _FEWEST_ROWS:
+        return None
+    sizes = sizes._replace(rows=hlo.as_value(x.shape[0], hlo.i64) * area)
+    blocks = [x.shape[0], area // sizes.block] if by_sample else [sizes.tasks]
+    operands = [stored(hlo.move_axis(hlo.align(v, x.shape), 1, -1)) for v in (x, *gradient[:1])]
+    for centre in gradient[1:]:
+        operands.append(stored(hlo.conform(hlo.unsqueeze(centre, -2), [*blocks, channels])))
+    result = [*blocks, channels], hlo.f32
+    starts = hlo.iota([*blocks, 1], -2, hlo.i64) * sizes.block
+    counts = hlo.clamp((area if by_sample else sizes.rows) - starts, 0, sizes.block)
+    return hlo.convert(counts, hlo.f32), *kernel_calls.call(kernel, sizes, operands, result, result)
 
 
 @norms.channel_moments.on("cpu")
-def channel_moments(x: Value) -> tuple[Value, Value]:
-    if not (found := _in_blocks(x)):
-        return norms.channel_moments.portable(x)
-    sizes, sums, squares = found
-    starts = hlo.iota([sizes.tasks, 1], 0, hlo.i64) * sizes.block
-    counts = hlo.convert(hlo.clamp(sizes.rows - starts, 0, sizes.block), hlo.f32)
-    total = hlo.convert(sizes.rows, hlo.f32)
-    mean = true_divide(hlo.reduce_sum(sums, [0]), total)
+def channel_moments(x: Value, by_sample: bool = False) -> tuple[Value, Value]:
+    if not (found := _in_blocks(x, by_sample)):
+        return norms.channel_moments.portable(x, by_sample)
+    (counts, sums, squares), blocks = found, [int(by_sample)]
+    total = hlo.as_value(count_along(x, norms.summed_axes(x, by_sample)), hlo.f32)
+    mean = true_divide(hlo.reduce_sum(sums, blocks), total)
     # The variance within the blocks, and that between them.
-    shifts = sums / hlo.maximum(counts, 1) - mean
-    return mean, true_divide(hlo.reduce_sum(squares + counts * shifts * shifts, [0]), total)
+    shifts = sums / hlo.maximum(counts, 1) - hlo.unsqueeze(mean, -2)
+    return mean, true_divide(hlo.reduce_sum(squares + counts * shifts * shifts, blocks), total)
 
 
 @norms.channel_gradients.on("cpu")
 def channel_gradients(grad: Value, x: Value, centre: Value, rstd: Value) -> tuple[Value, Value]:
-    if not (found := _in_blocks(x, grad, centre)):
+    if not (found := _in_blocks(x, centre.ndim == 2, grad, centre)):
         return norms.channel_gradients.portable(grad, x, centre, rstd)
-    _, sums, products = found
-    return hlo.reduce_sum(products, [0]) * rstd, hlo.reduce_sum(sums, [0])
+    (_, sums, products), blocks = found, [centre.ndim - 1]
+    return hlo.reduce_sum(products, blocks) * rstd, hlo.reduce_sum(sums, blocks)
