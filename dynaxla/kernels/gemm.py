@@ -56,17 +56,21 @@ def strip_of(tile: Tile) -> int:
 class Sizes(NamedTuple):
     tasks: Any
     threads: Any
-    rows: Any
-    """Those after them are padding, which is not read, and whose sums are zero."""
+    rows: tasks.Rows
+    """Padding is neither read nor written."""
     row_extent: Any
     columns: Any
     length: Any
     """In words."""
     task_rows: Any
-    task_columns: Any
+    """At most."""
     block: Any
-    fetched: Any
-    """The lines of the next block of weights to prefetch, for each line of inputs."""
+
+    def for_rows(self, rows: tasks.Rows) -> "Sizes":
+        """With no task for padding, which would leave some threads without work."""
+        across = self.tasks // ceil_div(self.rows.true, self.task_rows)
+        down = (rows.true + self.task_rows - 1) // self.task_rows
+        return self._replace(tasks=across * down, rows=rows)
 
 
 class Layout(enum.Enum):
@@ -232,14 +236,14 @@ class _Weights:
             for i in range(0, WIDTH, lanes):
                 into.at(word, i).store(words(source + i))
 
-    def prefetch(self, corner: Pointer) -> None:
-        """The next few lines of the block at `corner`, in the order of memory."""
+    def prefetch(self, corner: Pointer, count: Int) -> None:
+        """The next `count` lines of the block at `corner`, in the order of memory."""
         code, kernel, in_line = self.code, self.kernel, CACHE_LINE // self.kernel.weights.size
         first, across = Int(code, self.next_line.value), kernel.lines // self.stretches
         with code.if_then(first < kernel.lines):
-            with code.loop(first, first + self.sizes.fetched) as line:
+            with code.loop(first, first + count) as line:
                 (corner + line // across * self.stride + line % across * in_line).prefetch()
-            self.next_line.value = (first + self.sizes.fetched).value
+            self.next_line.value = (first + count).value
 
 
 class _Block(NamedTuple):
@@ -253,13 +257,31 @@ class _Block(NamedTuple):
     """The weights of the next block."""
 
 
+def _ceil(a: Int, b: Int | int) -> Int:
+    return (a + b - 1) // b
+
+
 class _Task:
+    """Its rows are counted among the true ones."""
+
     def __init__(self, kernel: Gemm, code: Code, task: Int, sizes: Sizes, *buffers: Pointer):
         self.kernel, self.code, self.sizes, self.lanes = kernel, code, sizes, kernel.tile.lanes
-        self.part = part = tasks.Part.of(task, sizes)
+        rows, most = sizes.rows.true, _TILE_ROWS[0]
+        tiles = _ceil(rows, _ceil(rows, sizes.task_rows) * most)
+        cut = tasks.Cut(0, 0, rows, rows, sizes.columns, sizes.length, tiles * most, WIDTH)  # type: ignore[arg-type]
+        self.part = part = tasks.Part.of(task, cut)
+        # The tiles share the fetching of the next block of weights.
+        steps = tiles * (WIDTH // kernel.strip) * _ceil(sizes.block, _WORDS_IN_LINE)
+        self.fetched = (steps + (kernel.lines - 1)) // steps
+        self.places = code.on_stack(i64, _TASK_ROWS)
+        with code.loop(part.first_row, part.row_stop) as row:
+            (self.places + (row - part.first_row)).store(sizes.rows.place(row).value)
         self.x = buffers[0].to(f32) + part.batch * sizes.row_extent * sizes.length
         self.weights = _Weights(kernel, sizes, buffers[1], part.batch)
         self.sums = code.on_stack(kernel.total, _TASK_ROWS * WIDTH)
+
+    def _place(self, row: Int) -> Int:
+        return Int(self.code, (self.places + (row - self.part.first_row)).load())
 
     def _sums_at(self, row: Int) -> Pointer:
         return self.sums + (row - self.part.first_row) * WIDTH
@@ -295,7 +317,8 @@ class _Task:
 
     def _tile(self, row: Int, rows: int, block: _Block) -> None:
         code, lanes, strip, initial = self.code, self.lanes, self.kernel.strip, block.initial
-        inputs = [self.x + index * self.sizes.length for index in self.part.rows_from(row, rows)]
+        places = map(self._place, self.part.rows_from(row, rows))
+        inputs = [self.x + place * self.sizes.length for place in places]
         whole_lines = block.stop - (block.stop - block.start) % _WORDS_IN_LINE
         # LLVM would reorder an unrolled sum of integers, and run out of registers.
         unrolled = 1 if self.kernel.inputs is WIDENED_INT8 else _UNROLLED
@@ -308,7 +331,7 @@ class _Task:
             totals = [[Variable(code, first) for first in firsts] for _ in range(rows)]
             weights = block.panel.first + block.panel.pitch * number
             with code.loop(block.start, whole_lines, _WORDS_IN_LINE) as first:
-                self.weights.prefetch(block.ahead)
+                self.weights.prefetch(block.ahead, self.fetched)
                 # The strips share the fetching of the next tile's inputs.
                 for i in range(0, rows, WIDTH // strip):
                     (inputs[0] + (number + rows + i) * self.sizes.length + first).prefetch()
@@ -326,9 +349,13 @@ class _Task:
             self._finish(row, code.minimum(row + rows, self.part.row_stop), block.column)
 
     def _finish(self, first: Int, stop: Int, column: Int) -> None:
-        place = self.part.batch * self.sizes.row_extent + first, stop - first, column
-        arguments = self.code.arguments[0], self._sums_at(first), *place, self.sizes.columns
-        self.code.external(FUNCTION, void, *(x.value for x in arguments))
+        code, last = self.code, stop - 1
+        is_one_run = (self._place(last) - self._place(first)).equals(last - first)
+        count = code.choose(is_one_run, stop - first, 1)
+        with code.loop(first, stop, count) as row:
+            place = self.part.batch * self.sizes.row_extent + self._place(row), count, column
+            arguments = code.arguments[0], self._sums_at(row), *place, self.sizes.columns
+            code.external(FUNCTION, void, *(x.value for x in arguments))
 
     def _block(self, column: Int, start: Int) -> None:
         code, part, length = self.code, self.part, self.sizes.length
@@ -345,17 +372,11 @@ class _Task:
 
     def write(self) -> None:
         code, sizes, part = self.code, self.sizes, self.part
-        end = code.minimum(part.first_row + sizes.task_rows, sizes.row_extent)
-        # Rows that are all padding need no weights.
-        length = code.choose(part.first_row < part.row_stop, sizes.length, 0)
         with code.loop(part.first_column, part.column_stop, WIDTH) as wanted:
             column = code.minimum(wanted, part.column_stop - WIDTH)
-            self.sums.clear(sizes.task_rows * WIDTH * 4)
-            with code.loop(0, length, sizes.block) as start:
+            self.sums.clear((part.row_stop - part.first_row) * WIDTH * 4)
+            with code.loop(0, sizes.length, sizes.block) as start:
                 self._block(column, start)
-            # Padding gets its epilogue too, which may be what masks it.
-            self._sums_at(part.row_stop).clear((end - part.row_stop) * WIDTH * 4)
-            self._finish(part.row_stop, end, column)
 
 
 Plan = tuple[Gemm, Sizes]
@@ -373,9 +394,5 @@ def plan(tile: Tile, inputs: Format, weights: Format, layout: Layout, shape: tas
     wanted = max(rows * panels // _TASKS_WANTED, _FEWEST_TASK_ROWS)
     task_rows = even_part(rows, min(wanted, _TASK_ROWS), most)
     block = even_part(words, kernel.block, _WORDS_IN_LINE)
-    sweeps = task_rows // most * WIDTH // kernel.strip
-    fetched = ceil_div(kernel.lines, sweeps * block // _WORDS_IN_LINE)
-    cut = tasks.Cut(
-        panels * ceil_div(rows, task_rows), threads, rows, rows, columns, words, task_rows, WIDTH
-    )
-    return kernel, Sizes(*cut, block, fetched)
+    count, true = panels * ceil_div(rows, task_rows), tasks.Rows.first(rows)
+    return kernel, Sizes(count, threads, true, rows, columns, words, task_rows, block)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dynaxla.kernels.code import Code, Int, Pointer, Value, ceil_div, even_part, f32, i64
-from dynaxla.kernels.convolution.columns import Span
 from dynaxla.kernels.library import Kernel
 from dynaxla.kernels.tasks import threads_for
 from dynaxla.kernels.tiles import Tile
+from dynaxla.kernels.vectors import Span
 
 _BLOCK_BYTES = 128 * 1024
 # With fewer rows the results would be large, and with more a sum would lose accuracy.

@@ -36,6 +36,22 @@ class Cut(NamedTuple):
     task_columns: int
 
 
+class Rows(NamedTuple):
+    """The true rows of a padded buffer. They lie in runs, as those of [batch * length, ...] do."""
+
+    true: Any
+    run: Any
+    pitch: Any
+    """From the start of one run to that of the next."""
+
+    @staticmethod
+    def first(count: int) -> "Rows":
+        return Rows(count, max(count, 1), max(count, 1))
+
+    def place(self, row: Int) -> Int:
+        return row // self.run * self.pitch + row % self.run
+
+
 def threads_for(cost: float) -> int:
     """The caller wakes them one by one, so with more it would lose more time than it saves."""
     return max(round(math.sqrt(cost / _TASK_COST)), 1)

@@ -3,7 +3,19 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from dynaxla.kernels.code import Code, Int, Value, Variable, f32, i1, i32, like, zeros
+from dynaxla.kernels.code import (
+    Code,
+    Int,
+    Pointer,
+    Value,
+    Variable,
+    f32,
+    i1,
+    i32,
+    like,
+    void,
+    zeros,
+)
 
 # Adding this to a float rounds it to an integer, which the lowest bits of the sum then hold.
 _ROUNDER = 1.5 * 2**23
@@ -119,3 +131,37 @@ def outer_products(
         for i, j, x, w in pairs:
             totals[i][j].value = code.multiply_add(x, w, totals[i][j].value)
     return [[total.value for total in own] for own in totals]
+
+
+class Span:
+    """Neighbouring vectors of float32, of which only `count` lanes may exist in memory."""
+
+    def __init__(self, code: Code, lanes: int, vectors: int, count: Int | None = None) -> None:
+        self._code, self._lanes, self._starts = code, lanes, range(0, vectors * lanes, lanes)
+        self._masks = count and [code.not_(code.lanes_from(count - i, lanes)) for i in self._starts]
+
+    @staticmethod
+    def cases(count: Int, lanes: int, vectors: int) -> Iterator["Span"]:
+        """The body of this `for` is written twice, for masks are slow on some CPUs."""
+        with count.code.if_else(count >= lanes * vectors) as (whole, partial):
+            with whole:
+                yield Span(count.code, lanes, vectors)
+            with partial:
+                yield Span(count.code, lanes, vectors, count)
+
+    def load(self, at: Pointer) -> list[Value]:
+        if not self._masks:
+            return [(at + i).load(self._lanes) for i in self._starts]
+        name, rest = f"llvm.masked.load.v{self._lanes}f32.p0", zeros(f32, self._lanes)
+        return [
+            self._code.external(name, rest.type, (at + i).value, i32(1), mask, rest)
+            for i, mask in zip(self._starts, self._masks, strict=True)
+        ]
+
+    def store(self, at: Pointer, vectors: list[Value]) -> None:
+        if not self._masks:
+            at.store_all(vectors)
+            return
+        name = f"llvm.masked.store.v{self._lanes}f32.p0"
+        for i, vector, mask in zip(self._starts, vectors, self._masks, strict=True):
+            self._code.external(name, void, vector, (at + i).value, i32(1), mask)

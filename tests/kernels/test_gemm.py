@@ -15,7 +15,7 @@ from dynaxla.kernels import gemm, library, tiles
 from dynaxla.kernels.epilogue import OPERATIONS, Epilogue, Read, Step
 from dynaxla.kernels.formats import FORMATS, WIDENED_INT8
 from dynaxla.kernels.gemm import Layout
-from dynaxla.kernels.tasks import Shape
+from dynaxla.kernels.tasks import Rows, Shape
 from tests.helpers import check, on_xla, slow_except, temporary_bytes
 from tests.kernels.machine import DTYPES, TILES, kernels_called, run, small_integers
 from tests.kernels.test_products import check_product, drawn
@@ -95,8 +95,8 @@ def finished(tile, steps, x, w, operands, dtype, true_rows=None):
     shape = Shape(*x.shape[:2], w.shape[1], w.shape[2])
     kernel, sizes = gemm.plan(tile, F32, F32, Layout.LINEAR, shape)
     kernel = dataclasses.replace(kernel, epilogue=Epilogue(tuple(steps)))
-    sizes = sizes._replace(rows=true_rows or shape.rows)
-    return run(kernel, sizes, [x, w, *operands], [torch.empty(shape[:3], dtype=dtype)])[0]
+    sizes = sizes.for_rows(true_rows or sizes.rows)
+    return run(kernel, sizes, [x, w, *operands], [torch.ones(shape[:3], dtype=dtype)])[0]
 
 
 def applied(tile, operation, values, dtype="f32"):
@@ -133,9 +133,12 @@ def test_narrow_results_round_as_in_torch(tile, dtype):
 
 
 @every_tile
-def test_each_kind_of_operand_with_padding_and_a_panel_that_steps_back(tile):
+@pytest.mark.parametrize("true", [Rows.first(9), Rows(15, 5, 8), Rows(39, 1, 4), Rows(150, 50, 52)])
+def test_each_kind_of_operand_with_padding_and_a_panel_that_steps_back(tile, true):
     x, w = small_integers(2, 157, 19), small_integers(2, 75, 19)
-    x[:, 9:], x[0, 1, 18], w[1, 70, 3] = math.nan, math.inf, math.nan
+    is_padding = torch.ones(157, dtype=torch.bool)
+    is_padding[true.place(torch.arange(true.true))] = False
+    x[:, is_padding], x[0, 0, 18], w[1, 70, 3] = math.nan, math.inf, math.nan
     scale, rows, bias = torch.randn(1), torch.randn(2, 157, 1).half(), small_integers(75).char()
     residual = torch.randn(2, 157, 75).bfloat16()
     steps = [
@@ -144,10 +147,9 @@ def test_each_kind_of_operand_with_padding_and_a_panel_that_steps_back(tile):
         *(Read("i8", False, True), Step("bf16", "subtract", (4, 5))),
         *(Read("bf16", True, True), Step("bf16", "maximum", (6, 7))),
     ]
-    got = finished(tile, steps, x, w, [scale, rows, bias, residual], torch.bfloat16, true_rows=9)
-    sums = x @ w.mT
-    sums[:, 9:] = 0
-    want = (sums * scale / rows - bias).bfloat16().maximum(residual)
+    got = finished(tile, steps, x, w, [scale, rows, bias, residual], torch.bfloat16, true)
+    want = (x @ w.mT * scale / rows - bias).bfloat16().maximum(residual)
+    want[:, is_padding] = 1
     assert_close(got, want, rtol=0, atol=0, equal_nan=True)
 
 
@@ -225,6 +227,23 @@ def test_padded_rows_reach_no_result():
         torch._dynamo.mark_dynamic(x, 0)
         assert_close(fast(x, weight, bias), layer(x, weight, bias), rtol=0, atol=0)
     assert fused_products() and dynaxla.stats().xla_compiles == 1
+
+
+@is_default
+def test_a_padded_batch_of_padded_sequences_with_its_gradients():
+    def layer(x, weight, bias):
+        return F.linear(x * x / x, weight, bias).relu()
+
+    fast, weight, bias = on_xla(layer, buckets=[24]), small_integers(128, 128), small_integers(128)
+    for batch, length in [(3, 7), (23, 2), (24, 24)]:
+        x = (small_integers(batch, length, 128) > 0) * 2.0 - 1
+        torch._dynamo.mark_dynamic(x, [0, 1])
+        arguments = [v.requires_grad_() for v in (x, weight, bias)]
+        got, want = fast(*arguments), layer(*arguments)
+        assert fused_products()
+        grads = (torch.autograd.grad(y.sum(), arguments) for y in (got, want))
+        assert_close((got, next(grads)), (want, next(grads)), rtol=0, atol=0)
+    assert dynaxla.stats().xla_compiles == 2
 
 
 @is_default

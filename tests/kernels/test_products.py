@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from dynaxla.kernels import dots, library, panels, tiles
 from dynaxla.kernels.formats import FORMATS, GroupedInt4
-from dynaxla.kernels.tasks import Shape
+from dynaxla.kernels.tasks import Rows, Shape
 from tests.kernels.machine import DTYPES, TILES, run
 
 F32 = FORMATS["f32"]
@@ -45,10 +45,10 @@ def check_product(kernel, sizes, x, stored, weights, padding, is_offset=False):
     x[:, rows:] = 99 if is_exact else torch.nan
     dtype = torch.int32 if is_exact else torch.float32
     unwritten = torch.full((*x.shape[:2], weights.shape[2]), 1e9).to(dtype)
-    [got] = run(
-        kernel, sizes._replace(rows=rows), [x ^ -128 if is_offset else x, *stored], [unwritten]
-    )
-    assert not got[:, rows:].any()
+    skips = isinstance(sizes.rows, Rows)
+    sizes = sizes.for_rows(Rows.first(rows)) if skips else sizes._replace(rows=rows)
+    [got] = run(kernel, sizes, [x ^ -128 if is_offset else x, *stored], [unwritten])
+    assert got[:, rows:].eq(1e9 if skips else 0).all()
     got, x = got[:, :rows], x[:, :rows]
     want = x.double() @ weights.double()
     if is_exact:

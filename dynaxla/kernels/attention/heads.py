@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dynaxla.kernels import vectors
-from dynaxla.kernels.code import CACHE_LINE, Code, Int, Pointer, Value, Variable, f32, i8, zeros
+from dynaxla.kernels.code import Code, Int, Pointer, Value, Variable, f32, i8, zeros
 from dynaxla.kernels.formats import FORMATS, Format
 from dynaxla.kernels.library import Kernel
 from dynaxla.kernels.tiles import Tile
@@ -101,8 +101,7 @@ class Cache:
         return Pointer(code, chosen, usual.element)
 
     def prefetch(self, position: Int, size: int) -> None:
-        for line in range(0, size, CACHE_LINE):
-            ((self.first + position * self.stride).to(i8) + line).prefetch()
+        (self.first + position * self.stride).to(i8).prefetch(size)
 
 
 class Head:

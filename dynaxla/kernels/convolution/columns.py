@@ -4,11 +4,10 @@ Mostly a panel lies within one group, and each input is broadcast to all its lan
 above all those of a depthwise convolution, lie side by side instead, and each lane picks its input.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dynaxla.kernels.code import Code, Int, Pointer, Value, ceil_div, f32, i32, void, zeros
+from dynaxla.kernels.code import Code, Int, Value, ceil_div
 from dynaxla.kernels.tiles import Tile
 
 BLOCK = 288
@@ -85,37 +84,3 @@ class Columns:
         """In each lane, that input channel of the lane's narrow group."""
         starts = (lane - lane % self.narrow_group for lane in range(self.lanes))
         return code.shuffle(x, x, [start + channel for start in starts])
-
-
-class Span:
-    """Neighbouring vectors of float32, of which only `count` lanes may exist in memory."""
-
-    def __init__(self, code: Code, lanes: int, vectors: int, count: Int | None = None) -> None:
-        self._code, self._lanes, self._starts = code, lanes, range(0, vectors * lanes, lanes)
-        self._masks = count and [code.not_(code.lanes_from(count - i, lanes)) for i in self._starts]
-
-    @staticmethod
-    def cases(count: Int, lanes: int, vectors: int) -> Iterator["Span"]:
-        """The body of this `for` is written twice, for masks are slow on some CPUs."""
-        with count.code.if_else(count >= lanes * vectors) as (whole, partial):
-            with whole:
-                yield Span(count.code, lanes, vectors)
-            with partial:
-                yield Span(count.code, lanes, vectors, count)
-
-    def load(self, at: Pointer) -> list[Value]:
-        if not self._masks:
-            return [(at + i).load(self._lanes) for i in self._starts]
-        name, rest = f"llvm.masked.load.v{self._lanes}f32.p0", zeros(f32, self._lanes)
-        return [
-            self._code.external(name, rest.type, (at + i).value, i32(1), mask, rest)
-            for i, mask in zip(self._starts, self._masks, strict=True)
-        ]
-
-    def store(self, at: Pointer, vectors: list[Value]) -> None:
-        if not self._masks:
-            at.store_all(vectors)
-            return
-        name = f"llvm.masked.store.v{self._lanes}f32.p0"
-        for i, vector, mask in zip(self._starts, vectors, self._masks, strict=True):
-            self._code.external(name, void, vector, (at + i).value, i32(1), mask)

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dynaxla.kernels.code import Code, Int, Pointer, Value, Variable, f32, zeros
-from dynaxla.kernels.convolution.columns import Columns, Panel, Span
+from dynaxla.kernels.convolution.columns import Columns, Panel
+from dynaxla.kernels.vectors import Span
 
 
 class Step(NamedTuple):

@@ -19,12 +19,13 @@ from dynaxla.kernels.code import (
     zeros,
 )
 from dynaxla.kernels.convolution import epilogue, windows
-from dynaxla.kernels.convolution.columns import BLOCK, Channels, Columns, Panel, Span
+from dynaxla.kernels.convolution.columns import BLOCK, Channels, Columns, Panel
 from dynaxla.kernels.convolution.weights import Block, Strides
 from dynaxla.kernels.convolution.windows import Geometry, Windows
 from dynaxla.kernels.library import Kernel
 from dynaxla.kernels.tasks import PRODUCTS_PER_BYTE, threads_for
 from dynaxla.kernels.tiles import Tile
+from dynaxla.kernels.vectors import Span
 
 # With this many rows in a task, staging its weights takes a few hundredths of its time.
 _MOST_ROWS = 264

@@ -26,11 +26,12 @@ from dynaxla.kernels.code import (
     zeros,
 )
 from dynaxla.kernels.convolution import windows
-from dynaxla.kernels.convolution.columns import BLOCK, Channels, Columns, Panel, Span
+from dynaxla.kernels.convolution.columns import BLOCK, Channels, Columns, Panel
 from dynaxla.kernels.convolution.windows import Geometry, Windows
 from dynaxla.kernels.library import Kernel
 from dynaxla.kernels.tasks import PRODUCTS_PER_BYTE, threads_for
 from dynaxla.kernels.tiles import Tile
+from dynaxla.kernels.vectors import Span
 
 # These rows of a panel of the output's gradient are staged, and stay in the first-level cache.
 _ROWS = 96

@@ -4,8 +4,9 @@ from typing import Any, NamedTuple
 
 from dynaxla.kernels import vectors
 from dynaxla.kernels.code import Code, Int, Pointer, f32
-from dynaxla.kernels.convolution.columns import BLOCK, Columns, Panel, Span
+from dynaxla.kernels.convolution.columns import BLOCK, Columns, Panel
 from dynaxla.kernels.convolution.windows import Windows
+from dynaxla.kernels.vectors import Span
 
 
 class Strides(NamedTuple):

@@ -7,10 +7,11 @@ from typing import Any
 from dynaxla import hlo
 from dynaxla.errors import NeedsExact
 from dynaxla.hlo import Value
-from dynaxla.hlo.axes import is_interleaved
+from dynaxla.hlo.axes import is_interleaved, merge
 from dynaxla.hlo.graph import Type
-from dynaxla.ir.sizes import Dim
+from dynaxla.ir.sizes import Dim, Size
 from dynaxla.kernels import library
+from dynaxla.kernels.tasks import Rows
 from dynaxla.kernels.tiles import Tile
 from dynaxla.lowering.context import settings
 
@@ -28,6 +29,15 @@ def prefix(dim: Dim) -> Dim:
             hlo.size_value(dim)
             return dim
     return hlo.capacity(dim)
+
+
+def true_rows(dim: Dim) -> Rows:
+    """Where an axis has its true elements, or at least all of them."""
+    if isinstance(dim, Size) and is_interleaved(dim):
+        last = max(i for i, factor in enumerate(dim.factors) if isinstance(factor, Size))
+        runs, run = merge(dim.factors[:last]), merge(dim.factors[last:])
+        return Rows(prefix(runs) * prefix(run), prefix(run), hlo.capacity(run))
+    return Rows.first(hlo.capacity(dim))._replace(true=prefix(dim))
 
 
 def call(

@@ -109,7 +109,7 @@ def multiply(
     if _is_widened(tile, factors):
         x, inputs = hlo.convert(x, hlo.i16), WIDENED_INT8
     kernel, sizes = gemm.plan(tile, inputs, FORMATS[weights.dtype.name], layout, shape)
-    sizes = sizes._replace(rows=kernel_calls.prefix(rows))
+    sizes = sizes.for_rows(kernel_calls.true_rows(rows))
     operands = [stored(x ^ -128 if kernel.is_offset else x), stored(weights)]
     result = shape[:3], hlo.i32 if factors is hlo.i8 else hlo.f32
     [product] = kernel_calls.call(kernel, sizes, operands, result)
