@@ -1,6 +1,7 @@
 """What the CPU can do at most: loops that only multiply and add, or only read."""
 
 import ctypes
+import os
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -76,13 +77,20 @@ class _Reads(_Loop):
 
 def _best_seconds(loop: _Loop, length: int, buffers: torch.Tensor, repeat: int) -> float:
     """A thread runs the loop on each of the buffers."""
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     with library.link(library.generate(loop)) as engine, ThreadPoolExecutor(len(buffers)) as pool:
         signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
         function: Callable = signature(engine.get_function_address("run_task"))
         tables = [(ctypes.c_void_p * 2)(*[buffer.data_ptr()] * 2) for buffer in buffers]
 
+        def on_own_core(number):
+            # In so short a run, the system may leave two threads on one core.
+            if hasattr(os, "sched_setaffinity"):
+                os.sched_setaffinity(0, [cores[number % len(cores)]])
+            function(tables[number], length)
+
         def run():
-            list(pool.map(lambda table: function(table, length), tables))
+            list(pool.map(on_own_core, range(len(tables))))
 
         return min(timeit.repeat(run, number=1, repeat=repeat))
 

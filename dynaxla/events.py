@@ -35,7 +35,7 @@ class Stats:
     served_in_aten: int = 0
     """Runs of a segment in ATen, while XLA compiled it in the background."""
     served_by_larger_bucket: int = 0
-    """Those of the `executions` that used a larger bucket, while their own was compiled."""
+    """Those of the `executions` that used a larger bucket, for lack of a tight one."""
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]

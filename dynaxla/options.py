@@ -25,7 +25,7 @@ _BYTES = re.compile(rf"({_NUMBER})\s*(?:([kmgt])i?)?b?")
 _AXIS = re.compile(r"[^\W\d].*\[-?\d+\]")
 _DEVICE = re.compile(r"[a-z][a-z0-9_]*(:\d+)?")
 
-PREVIEW = "(preview)"
+PREVIEW, VARYING = "(preview)", "(varying)"
 DEFAULT_CACHE_SIZE = 2 << 30
 DEFAULT_POOL_SIZE = 8 << 30
 DEFAULT_MAX_EXECUTABLES = 512
@@ -55,10 +55,12 @@ class Options:
     """Each glob, with the mesh's axes for each leading axis of the tensors that it matches."""
     preview: bool = False
     """Set by `dynaxla.preview` alone, through the key `PREVIEW`."""
+    varying: bool = False
+    """Every symbol is expected to change. Set by `dynaxla.optimize`, through the key `VARYING`."""
 
     def affecting_code(self) -> str:
         """The options that belong in a cache key."""
-        left_out = ("compile", "verify", "cache", "repro_dir")
+        left_out = ("compile", "verify", "cache", "repro_dir", "varying")
         return " ".join(f"{k}={v}" for k, v in vars(self).items() if k not in left_out)
 
 
@@ -362,8 +364,8 @@ def resolve(given: Mapping[str, Any] | None = None, mode: str | None = None) -> 
         raise OptionError(f"options must be a dict, such as {{'verify': True}}, not {given!r}")
     explicit: dict[str, Any] = {}
     for name, value in (given or {}).items():
-        if name == PREVIEW:
-            explicit["preview"] = True
+        if name in (PREVIEW, VARYING):
+            explicit[name.strip("()")] = True
             continue
         name = str(name).replace("-", "_")  # Inductor takes "max-autotune" too.
         if name not in _PARSERS:

@@ -27,7 +27,7 @@ LAYERS = [
     {"diagnostics"},
     {"portable"},
     {"backend", "warmup", "bundles"},
-    {"interop"},
+    {"interop", "optimizing"},
     {"cli"},
     {"__init__", "__main__"},
 ]

@@ -243,12 +243,19 @@ def guards_of(frame: Frame) -> list[tuple[str, str]]:
     return []
 
 
+def is_optimized(function: object) -> bool:
+    """Whether it is a module that `dynaxla.optimize` has compiled, or such a module's forward."""
+    forward = vars(function).get("forward") if isinstance(function, torch.nn.Module) else function
+    return getattr(type(forward), "is_compiled", False) is True
+
+
 def is_compiled(function: object) -> bool:
     """Whether calling `function` enters ``torch.compile``."""
     return (
         isinstance(function, torch._dynamo.OptimizedModule)
         or hasattr(function, "_torchdynamo_orig_callable")
         or getattr(function, "_compiled_call_impl", None) is not None
+        or is_optimized(function)
     )
 
 

@@ -34,8 +34,9 @@ _uncounted: Counter[Any] = Counter()
 
 def install(*corrections: Correction) -> None:
     """Each is a context manager, to be in force while a frame is compiled for dynaxla."""
+    if not _corrections:
+        register_hook_for_recompile_user_context(_before_frame)
     _corrections.extend(corrections)
-    register_hook_for_recompile_user_context(_before_frame)
 
 
 def is_for_dynaxla(tracer: Any) -> bool:
@@ -93,9 +94,12 @@ def _correct_when_run(patches: contextlib.ExitStack, compile_id: str) -> None:
 
 
 @contextlib.contextmanager
-def beyond_recompile_limits(graphs: int) -> Iterator[None]:
-    """Within this, each function gets so many graphs that never count towards Dynamo's limits."""
-    token = _allowance.set((graphs, Counter()))
+def beyond_recompile_limits(graphs: int, used: Counter[Any]) -> Iterator[None]:
+    """Within this, each function gets so many graphs that never count towards Dynamo's limits.
+
+    `used` counts them. An allowance that is in force already stays so.
+    """
+    token = _allowance.set(_allowance.get() or (graphs, used))
     try:
         yield
     finally:

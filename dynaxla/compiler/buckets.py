@@ -2,10 +2,14 @@
 
 Every choice follows from the sizes seen so far and from estimated costs, never from a clock, so
 a second process that sees the same sizes asks the disk cache for the same executables.
+
+A call that no executable can serve waits for a roomy one. A tight one is worth its compilation
+only when padding has wasted as much time.
 """
 
-import math
-from collections.abc import Callable, Mapping
+import functools
+import itertools
+from collections.abc import Mapping
 
 from dynaxla import targets
 from dynaxla.ir import sizes
@@ -24,6 +28,13 @@ _SLOWDOWN = 1.1
 # While a bucket compiles, a larger one may serve the call only if it is about as fast as ATen.
 _STAND_IN_SLOWDOWN = 2.0
 _STAND_IN_SECONDS = 5e-3
+_COMPILE_SECONDS = 0.1
+_COMPILE_SECONDS_PER_NODE = 3e-3
+# A roomy executable wastes at most this share of a compilation in one call.
+_ROOMY_SHARE = 0.1
+_ROOMY_SLOWDOWN = 2.0
+# No step wider than a doubling pads with more memory than this.
+_SPARE_BYTES = 512 << 20
 
 Values = Mapping[str, int]
 
@@ -43,16 +54,6 @@ def _part_of_doubling(size: int, parts: int) -> tuple[int, int]:
     return high - width + 1, high
 
 
-def _amount(cost: sizes.Dim, values: Values) -> float:
-    """A cost, also at the ends of a step, where guards may fail and a divisor may be zero."""
-    try:
-        return sizes.substitute(cost, values)
-    except (ArithmeticError, ValueError):
-        ranges = {name: sizes.symbol(name, value, value) for name, value in values.items()}
-        highest = sizes.bounds(sizes.substitute(cost, ranges))[1]
-        return highest if math.isfinite(highest) else 0
-
-
 class Ladder:
     """Chooses the buckets of one segment, from its estimated cost and the sizes seen so far."""
 
@@ -66,49 +67,83 @@ class Ladder:
         self.options = options
         self.rates = targets.named(segment.target).cost_model
         self.free = _FREE_SECONDS + _FREE_SECONDS_PER_NODE * len(segment.nodes)
-        self.estimates: dict[Sizing, float] = {}
-        self.first_seen: dict[str, int] = {}
-        self.changing = {name for name in segment.sizing if segment.symbols[name].unbacked}
+        self.price = _COMPILE_SECONDS + _COMPILE_SECONDS_PER_NODE * len(segment.nodes)
+        """Of one more executable, in seconds."""
+        self.highest: dict[str, int] = {}
+        self.changing = {
+            name for name in segment.sizing if segment.symbols[name].unbacked or options.varying
+        }
 
-    def seconds(self, values: Values) -> float:
-        cost = self.segment.cost
-        compute = _amount(cost.flops, values) / self.rates.flops
-        weights = _amount(cost.weight_bytes, values) / self.rates.weight_bytes
-        activations = _amount(cost.activation_bytes, values) / self.rates.activation_bytes
-        return max(compute, weights) + activations
+    def seconds(self, values: Values, padded: Values | None = None) -> float:
+        cost, rates, padded = self.segment.cost, self.rates, {**values, **(padded or {})}
+        flops = sizes.amount(cost.flops, padded) + sizes.amount(cost.true_flops, values)
+        weights = sizes.amount(cost.weight_bytes, padded) / rates.weight_bytes
+        activations = sizes.amount(cost.activation_bytes, padded) / rates.activation_bytes
+        return max(flops / rates.flops, weights) + activations
+
+    def seconds_on(self, values: Values, sizing: Sizing) -> float:
+        return self.seconds(values, dict(sizing.capacities))
 
     def observe(self, values: Values) -> None:
         for name, value in values.items():
-            if self.first_seen.setdefault(name, value) != value:
+            if self.highest.setdefault(name, value) != value:
                 self.changing.add(name)
+            self.highest[name] = max(self.highest[name], value)
 
     def choose(self, values: Values, compiled: list[Sizing], slowdown: float = 0.0) -> Sizing:
-        """The sizing for `values`: one of `compiled` if that is nearly as good as a new one."""
+        """The tight sizing for `values`: one of `compiled` if that is nearly as good as a new one."""
         self.observe(values)
         slowdown = slowdown or self.slowdown
         stated = {name: self._stated(name, value) for name, value in values.items()}
-        best = self._cheapest(values, [each for each in compiled if _respects(each, stated)])
-        if best and self._is_within(best, slowdown * self.seconds(values)):
+        best = self.cheapest(values, [each for each in compiled if _respects(each, stated)])
+        if best and self._is_within(values, best, slowdown * self.seconds(values)):
             return best
         capacities = self._capacities(values) if self.options.shapes == "bucket" else {}
         exact = tuple((name, value) for name, value in values.items() if name not in capacities)
         ideal = Sizing(exact, tuple(capacities.items()))
         if not capacities or all(stated.values()):
             return best if best and capacities else ideal
-        budget = _SLOWDOWN * self._seconds_at(ideal)
+        budget = _SLOWDOWN * self.seconds_on(values, ideal)
         if len(self._unbacked(capacities)) > 1:
             budget = max(budget, _UNBACKED_SLOWDOWN * self.seconds(values))
-        return best if best and self._is_within(best, budget) else ideal
+        return best if best and self._is_within(values, best, budget) else ideal
 
-    def stand_in(self, values: Values, loaded: list[Sizing]) -> Sizing | None:
-        """The one of `loaded` that serves `values` better than ATen would, if any does."""
-        best = self._cheapest(values, loaded)
+    def roomy(self, values: Values, tight: Sizing) -> Sizing:
+        """Wider than `tight` where that is cheap, and with room for the highest sizes so far."""
+        capacities, exact_seconds = dict(tight.capacities), self.seconds(values)
+        waste = (_ROOMY_SLOWDOWN - 1) * exact_seconds + 20 * self.free
+        budget = exact_seconds + min(waste, _ROOMY_SHARE * self.price)
+        for name in [name for name in capacities if not self._stated(name, values[name])]:
+            alike = [other for other in capacities if values[other] == values[name]]
+            alike = [other for other in alike if not self._stated(other, values[other])]
+            steps = itertools.product((self.highest[name], values[name]), (4, 2))
+            for top in (_geometric_step(size, 16, ratio)[1] for size, ratio in steps):
+                wider = capacities | {n: max(self._within(n, top), capacities[n]) for n in alike}
+                if self.seconds(values, wider) <= budget and self._fits_memory(values, wider):
+                    capacities = wider
+                    break
+        is_safe = self._without_dear_divisors(capacities, values) == capacities
+        return Sizing(tight.exact, tuple(capacities.items())) if is_safe else tight
+
+    def is_stated(self, values: Values) -> bool:
+        """Whether the user has said which buckets these sizes take."""
+        return all(self._stated(name, value) for name, value in values.items())
+
+    def beats_aten(self, values: Values, sizing: Sizing) -> bool:
         budget = _STAND_IN_SLOWDOWN * self.seconds(values) + _STAND_IN_SECONDS
-        return best if best and self._is_within(best, budget) else None
+        return self._is_within(values, sizing, budget + 20 * self.free)
 
-    def _cheapest(self, values: Values, sizings: list[Sizing]) -> Sizing | None:
+    def cheapest(self, values: Values, sizings: list[Sizing]) -> Sizing | None:
+        """Of those that can serve `values`."""
         covering = [sizing for sizing in sizings if _covers(sizing, values)]
-        return min(covering, key=self._seconds_at, default=None)
+        return min(covering, key=functools.partial(self.seconds_on, values), default=None)
+
+    def _within(self, name: str, size: int) -> int:
+        return int(min(size, self.segment.symbols[name].upper))
+
+    def _fits_memory(self, values: Values, padded: Values) -> bool:
+        held = self.segment.cost.held_bytes
+        return sizes.amount(held, {**values, **padded}) - sizes.amount(held, values) <= _SPARE_BYTES
 
     def _named_buckets(self, name: str) -> list[int]:
         """Axes that Dynamo has found equal share a symbol, and so their buckets."""
@@ -122,13 +157,8 @@ class Ladder:
         buckets = self._named_buckets(name) or self.options.buckets
         return next((bucket for bucket in buckets if bucket >= value), None)
 
-    def _is_within(self, sizing: Sizing, seconds: float) -> bool:
-        return self._seconds_at(sizing) <= seconds + self.free
-
-    def _seconds_at(self, sizing: Sizing) -> float:
-        if sizing not in self.estimates:
-            self.estimates[sizing] = self.seconds(dict(sizing.exact + sizing.capacities))
-        return self.estimates[sizing]
+    def _is_within(self, values: Values, sizing: Sizing, seconds: float) -> bool:
+        return self.seconds_on(values, sizing) <= seconds + self.free
 
     def _unbacked(self, names: Values) -> list[str]:
         return [name for name in names if self.segment.symbols[name].unbacked]
@@ -143,20 +173,17 @@ class Ladder:
             wanted |= {name: int(wanted[name] * _UNBACKED_HEADROOM) for name in unbacked}
         capacities = {}
         for name, value in paddable.items():
-
-            def seconds_with(size: int, name: str = name) -> float:
-                # Equal sizes tend to change together, as the lengths of a cache's layers do.
-                alike = [other for other in paddable if values[other] == values[name]]
-                return self.seconds(wanted | dict.fromkeys(alike, size))
-
+            # Equal sizes tend to change together, as the lengths of a cache's layers do.
+            alike = [other for other in paddable if values[other] == value]
             stated = self._stated(name, value)
-            rung = stated or self._rung(wanted[name], seconds_with)
+            rung = stated or self._rung(wanted[name], alike, values, wanted)
             if name not in self.changing and not (stated and self._named_buckets(name)):
                 # Pad a size that has not changed yet only if it is expected to, and that is cheap.
                 expected = stated or (self.segment.symbols[name].has_changed and len(paddable) == 1)
-                if not expected or seconds_with(rung) - seconds_with(value) > 20 * self.free:
+                waste = self._waste(alike, value, rung, values, wanted)[0]
+                if not expected or waste > 20 * self.free:
                     continue
-            capacities[name] = int(max(value, min(rung, self.segment.symbols[name].upper)))
+            capacities[name] = max(value, self._within(name, rung))
             wanted[name] = capacities[name]
         return self._without_dear_divisors(capacities, values)
 
@@ -168,23 +195,36 @@ class Ladder:
             return capacities
         ranges = {n: sizes.symbol(n, symbols[n].lower, top) for n, top in capacities.items()}
         padded_bytes = sizes.bounds(sizes.substitute(written, {**values, **ranges}))[1]
-        excess = padded_bytes - _amount(written, {**values, **capacities})
+        excess = padded_bytes - sizes.amount(written, {**values, **capacities})
         if excess / self.rates.activation_bytes <= self.free:
             return capacities
         return {name: top for name, top in capacities.items() if name not in divisors}
 
-    def _rung(self, size: int, seconds_with: Callable[[int], float]) -> int:
+    def _waste(
+        self, names: list[str], size: int, capacity: int, values: Values, padded: Values
+    ) -> tuple[float, float]:
+        """The seconds that padding `names` adds, and those without. `padded` has the others."""
+        true = {**values, **dict.fromkeys(names, size)}
+        least, most = (
+            self.seconds(true, {**padded, **dict.fromkeys(names, n)}) for n in (size, capacity)
+        )
+        return most - least, least
+
+    def _rung(self, size: int, names: list[str], values: Values, padded: Values) -> int:
         """The top of the widest step, among those that hold `size`, that wastes little."""
         for first, ratio in ((256, 16), (16, 4), (16, 2), (1, 2)):
             low, high = _geometric_step(size, first, ratio)
-            least, most = seconds_with(low), seconds_with(high)
-            waste = most - least
-            if waste <= self.free or most <= 1.05 * least:
+            if ratio > 2 and not self._fits_memory(
+                values, {**padded, **dict.fromkeys(names, high)}
+            ):
+                continue
+            waste, least = self._waste(names, low, high, values, padded)
+            if waste <= max(self.free, 0.05 * least):
                 return high
-            if ratio == 2 and most <= 2.2 * least and waste <= 20 * self.free:
+            if ratio == 2 and waste <= min(1.2 * least, 20 * self.free):
                 return high
         low, high = _part_of_doubling(size, 2)
-        is_dear = seconds_with(high) - seconds_with(low) > 40 * self.free
+        is_dear = self._waste(names, low, high, values, padded)[0] > 40 * self.free
         # Finer steps everywhere would double the compilations, and large sizes waste the most.
         return _part_of_doubling(size, 4)[1] if is_dear and size > 256 else high
 

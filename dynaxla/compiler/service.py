@@ -1,7 +1,7 @@
 """Choose the executable that serves a call of a segment, and keep what the calls have taught."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from dynaxla import locks
@@ -38,8 +38,9 @@ class Request(NamedTuple):
 class Offer(NamedTuple):
     executable: Executable | None
     """None if ATen must stand in."""
-    is_final: bool
-    """If not, a better one is being compiled."""
+    charge: Callable[[], bool] | None = None
+    """For a larger bucket than these sizes deserve. It notes what one more call wastes, and says
+    whether the offer still stands."""
 
 
 class Observer(Protocol):
@@ -58,9 +59,13 @@ class SegmentCompiler:
         observer: Observer,
         graph: GraphRecord | None = None,
     ) -> None:
-        """Without a `graph` that it belongs to, every call waits for its executable."""
-        # With `verify`, calls wait too: one that ATen served would be compared with itself.
-        self._waits = graph is None or options.compile == "blocking" or options.verify
+        """Without a `graph` that it belongs to, every call waits for its own executable."""
+        # With `verify`, a call that ATen served would be compared with itself. The processes of a
+        # mesh must all run the same executable.
+        self._is_strict = graph is None or options.verify or bool(options.mesh)
+        self._wasted: dict[Variant, float] = {}
+        """The estimated seconds that each tight variant would have saved so far."""
+        self._builds = 0
         self._failed: set[Variant] = set()
         self._missed: set[Variant] = set()
         """Queued variants that a call has needed. Only their failures are raised."""
@@ -85,25 +90,66 @@ class SegmentCompiler:
         if failure := self._failure:
             self._failure = None
             raise failure.take()
-        variant = self._choose(request)
+        tight = self._choose(request)
         # A variant that has failed is compiled again in the call that needs it, to raise there.
-        if self._waits or request.slowdown or variant in self._failed:
-            return Offer(self._obtain(variant, request), True)
-        loaded = self._executables.loaded()
-        if variant in loaded:
-            return Offer(loaded[variant], True)
-        self._missed.add(variant)
-        self._enqueue(variant, request)
-        values, threads, settings, _ = request
-        with self._ladder_lock:
-            larger = self._ladder.stand_in(self._sizes(values), _sizings(loaded, threads, settings))
-        return Offer(loaded[Variant(larger, threads, settings)] if larger else None, False)
+        if self._is_timeless(request) or tight in self._failed:
+            return Offer(self._obtain(tight, request))
+        builds, loaded = self._builds, self._executables.loaded()
+        if tight in loaded:
+            return Offer(loaded[tight])
+        values, blocks = self._sizes(request.values), self.options.compile == "blocking"
+        if not (larger := self._cheapest(request, loaded)):
+            larger = self._roomy(request, tight)
+            if not blocks and larger not in self._failed:
+                self._miss(larger, request)
+                return Offer(None)
+            loaded[larger] = self._obtain(larger, request)
+            self._builds += 1
+            builds, tight = self._builds, self._choose(request)
+            if tight.sizing == loaded[larger].record.variant.sizing:  # type: ignore[union-attr]
+                return Offer(loaded[larger])
+        ladder, wasted = self._ladder, self._wasted
+        is_usable = blocks or ladder.beats_aten(values, larger.sizing)
+        if not is_usable or ladder.is_stated(values) or wasted.get(tight, 0) >= ladder.price:
+            self._miss(tight, request)
+        waste = ladder.seconds_on(values, larger.sizing) - ladder.seconds_on(values, tight.sizing)
+
+        def charge() -> bool:
+            wasted[tight] = wasted.get(tight, 0) + waste
+            return wasted[tight] < ladder.price and builds == self._builds
+
+        return Offer(loaded[larger], charge) if is_usable else Offer(None)
 
     def prefetch(self, request: Request) -> None:
         """Start on what a call will probably need. If that fails, the call will find out."""
-        variant = self._choose(request)
-        if variant not in self._failed and variant not in self._executables.loaded():
+        variant, loaded = self._choose(request), self._executables.loaded()
+        if not self._is_timeless(request):
+            if self._cheapest(request, loaded):
+                return
+            variant = self._roomy(request, variant)
+        if variant not in self._failed and variant not in loaded:
             self._enqueue(variant, request)
+
+    def _is_timeless(self, request: Request) -> bool:
+        """Whether the executable that serves it must not depend on what is ready by then."""
+        return self._is_strict or bool(request.slowdown) or request.settings.deterministic
+
+    def _miss(self, variant: Variant, request: Request) -> None:
+        self._missed.add(variant)
+        self._enqueue(variant, request)
+
+    def _cheapest(self, request: Request, variants: Iterable[Variant]) -> Variant | None:
+        values, threads, settings, _ = request
+        best = self._ladder.cheapest(self._sizes(values), _sizings(variants, threads, settings))
+        return Variant(best, threads, settings) if best else None
+
+    def _roomy(self, request: Request, tight: Variant) -> Variant:
+        """What to compile for a call that nothing loaded can serve."""
+        with self._ladder_lock:
+            if coming := self._cheapest(request, [*self._executables.keys(), *self.record.queued]):
+                return coming
+            sizing = self._ladder.roomy(self._sizes(request.values), tight.sizing)
+        return tight._replace(sizing=self._builder.target.fit(self.segment, sizing, tight.settings))
 
     def has_ready(self, request: Request) -> bool:
         return self._choose(request) in self._executables.loaded()
@@ -167,6 +213,8 @@ class SegmentCompiler:
             with self._ladder_lock:
                 self.record.queued.discard(variant)
                 self._missed.discard(variant)
+                self._wasted.pop(variant, None)
+                self._builds += 1
 
         with self._ladder_lock:
             if variant in self.record.queued:

@@ -94,16 +94,26 @@ def _with_memory(tensor: torch.Tensor) -> torch.Tensor:
     raise Unreadable
 
 
+def pads_only_at_end(spec: BufferSpec) -> bool:
+    is_row_major = list(spec.order) == sorted(spec.order) and not spec.dtype.is_complex
+    return is_row_major and not spec.flat and spec.shape[1:] == spec.extent[1:]
+
+
+def has_spare_room(tensor: torch.Tensor, spec: BufferSpec) -> bool:
+    """Whether the tensor is the start of such a buffer as it lies."""
+    if tensor.dtype is not spec.dtype or not has_memory(tensor) or tensor.is_neg():
+        return False
+    end = (tensor.storage_offset() + math.prod(spec.extent)) * tensor.itemsize
+    return tensor.is_contiguous() and end <= tensor.untyped_storage().nbytes()
+
+
 def _flat_to_xla(spec: BufferSpec, device: Device) -> ToXla:
     """Pad at the end. That copies nothing for an earlier result, whose storage has the room."""
     dtype, (rows, width), strides = spec.dtype, spec.extent, dense_strides(spec.shape)
-    size = rows * width * dtype.itemsize
 
     def extend(tensor: torch.Tensor) -> xla.Buffer:
-        is_plain = tensor.dtype is dtype and has_memory(tensor) and not tensor.is_neg()
-        if is_plain and tensor.is_contiguous() and not tensor.storage_offset():  # noqa: SIM102
-            if tensor.untyped_storage().nbytes() >= size:
-                return device.put(tensor.as_strided((rows, width), (width, 1)))
+        if has_spare_room(tensor, spec) and not tensor.storage_offset():
+            return device.put(tensor.as_strided((rows, width), (width, 1)))
         stored = allocate_padded((rows, width), dtype=dtype, device=device.home)
         stored.as_strided(spec.shape, strides).copy_(_with_memory(tensor))
         return device.put(stored)
@@ -133,8 +143,14 @@ def to_xla(spec: BufferSpec, device: Device) -> ToXla:
             return device.put(tensor.detach(), sharding)
         return permute(tensor)
 
+    def extend(tensor: torch.Tensor) -> xla.Buffer:
+        """Whatever follows a tensor in its storage will do as padding."""
+        if has_spare_room(tensor, spec):
+            return device.put(tensor.as_strided(stored_extent, dense_strides(stored_extent)))
+        return pad(tensor)
+
     if shape != extent:
-        return pad
+        return extend if pads_only_at_end(spec) and not device.is_remote else pad
     return share if list(order) == sorted(order) and not dtype.is_complex else permute
 
 

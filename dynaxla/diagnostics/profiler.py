@@ -60,10 +60,11 @@ def _useful_share(segment: Segment, record: ExecutableRecord, slots: Slots) -> f
     """How much of the executable's work is not on padding, by the target's cost model."""
     true = {name: slots[info.var.index] for name, info in segment.symbols.items()}
     cost, rates = segment.cost, targets.named(segment.target).cost_model
+    skipped = sizes.substitute(cost.true_flops, true)
 
     def estimate(values: dict[str, int]) -> float:
         return (
-            sizes.substitute(cost.flops, values) / rates.flops
+            (sizes.substitute(cost.flops, values) + skipped) / rates.flops
             + sizes.substitute(cost.weight_bytes, values) / rates.weight_bytes
             + sizes.substitute(cost.activation_bytes, values) / rates.activation_bytes
         )

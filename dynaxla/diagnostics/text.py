@@ -60,6 +60,8 @@ def of_stand_ins(segments: Iterable[Segment]) -> str:
     queued = sum(segment.queued for segment in segments)
     if not (in_aten or larger):
         return ""
+    if not in_aten:
+        return f"{counted(larger, 'call')} ran on a larger bucket, and so waited for no tighter one"
     return (
         f"while XLA compiled in the background, {counted(in_aten, 'call')} ran in ATen "
         f"and {larger} on a larger bucket" + f"; {queued} still compiling" * bool(queued)

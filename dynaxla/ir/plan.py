@@ -174,6 +174,10 @@ class Cost:
     flops: Dim = 0
     weight_bytes: Dim = 0
     activation_bytes: Dim = 0
+    true_flops: Dim = 0
+    """Further ones, in kernels that skip padding."""
+    held_bytes: Dim = 0
+    """What must be in memory at once."""
 
 
 @dataclass(eq=False)

@@ -321,3 +321,13 @@ def substitute(dim: Any, values: Mapping[str, Any], call: Callable[..., Any] = a
                 term = term * call(atom.function, *(substitute(a, values, call) for a in atom.args))
         total = total + term
     return total
+
+
+def amount(cost: Dim, values: Mapping[str, int]) -> float:
+    """The value of an estimate, also at sizes where guards fail and a divisor may be zero."""
+    try:
+        return substitute(cost, values)
+    except (ArithmeticError, ValueError):
+        ranges = {name: symbol(name, value, value) for name, value in values.items()}
+        highest = bounds(substitute(cost, ranges))[1]
+        return highest if math.isfinite(highest) else 0

@@ -1,7 +1,8 @@
 """Run one segment: find its executable, pass tensors in, check for errors, take tensors out."""
 
+import contextlib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +39,8 @@ class _Call:
     symbol_slots: list[int]
     symbols_to_xla: ToXla
     outputs: list[FromXla]
+    charge: Callable[[], bool] | None = None
+    """See `Offer`."""
 
 
 class SegmentRunner:
@@ -85,7 +88,8 @@ class SegmentRunner:
         if self.shardings:
             self.settings = self.shardings.follow(self.settings, slots)
         _, key_slots, calls = self._calls
-        if not slowdown and (call := calls.get(self._key(key_slots, slots))):
+        call = None if slowdown else calls.get(self._key(key_slots, slots))
+        if call and (call.charge is None or call.charge()):
             return self._run(call, slots)
         return self._run_anew(slots, slowdown)
 
@@ -102,22 +106,25 @@ class SegmentRunner:
         for follower in self.followers:
             if values.keys() >= set(follower.compiler.segment.sizing):
                 follower.compiler.prefetch(follower.request(values, slowdown))
-        executable, is_final = self.compiler.offer(self.request(values, slowdown))
-        if executable and is_final:
-            self._run(self._remember(executable, values, slots), slots)
+        executable, charge = self.compiler.offer(self.request(values, slowdown))
+        if executable:
+            call = self._call_of(executable, values)
+            call.charge = charge
+            self._remember(call, slots)
+            with pacing.right_of_way() if charge else contextlib.nullcontext():
+                if charge:
+                    charge()
+                self._run(call, slots)
             return
-        record = self.compiler.record
+        self.compiler.record.served_in_aten += 1
+        events.count("served_in_aten")
         with pacing.right_of_way():
-            if executable:
-                record.served_by_larger_bucket += 1
-                events.count("served_by_larger_bucket")
-                self._run(self._call_of(executable, values), slots)
-            else:
-                record.served_in_aten += 1
-                events.count("served_in_aten")
-                self._replay_with_xlas_draws(slots)
+            self._replay_with_xlas_draws(slots)
 
     def _run(self, call: _Call, slots: Slots) -> None:
+        if call.charge:
+            self.compiler.record.served_by_larger_bucket += 1
+            events.count("served_by_larger_bucket")
         buffers, held = [None] * len(self.segment.inputs), []
         try:
             for feed in call.feeds:
@@ -144,15 +151,13 @@ class SegmentRunner:
         replay.raise_eagers_error(self.segment, slots)
         raise error
 
-    def _remember(self, executable: Executable, values: dict[str, int], slots: Slots) -> _Call:
-        call = self._call_of(executable, values)
+    def _remember(self, call: _Call, slots: Slots) -> None:
         if self._calls[0] is not self.compiler.segment:
             self._forget_calls()
         _, key_slots, calls = self._calls
         if len(calls) >= _MAX_REMEMBERED_SIZES:
             calls.clear()
         calls[self._key(key_slots, slots)] = call
-        return call
 
     def _call_of(self, executable: Executable, values: dict[str, int]) -> _Call:
         assert executable.record

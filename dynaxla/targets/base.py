@@ -117,6 +117,10 @@ class Target:
         """By far, although it has a rule, at the sizes that were traced."""
         return False
 
+    def skips_padding(self, node: Node, settings: Settings) -> bool:
+        """Whether, at large sizes, it takes no longer for being padded."""
+        return False
+
     def panel_shape(self, rows: int, matrix: TensorType) -> tuple[int, int] | None:
         """If a frozen `matrix` that meets so many rows is best packed: `width` and `run`.
 

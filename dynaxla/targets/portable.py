@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from dynaxla.ir.plan import Node
 from dynaxla.settings import Settings
 from dynaxla.targets.base import Target
 from dynaxla.targets.cpu import denormals
@@ -17,6 +18,9 @@ class Portable(CPU):
     def flags(self, settings: Settings) -> dict[str, Any]:
         # A portable program neither splits its long reductions nor puts barriers around its dots.
         return super().flags(settings) | self.foreign_flags
+
+    def skips_padding(self, node: Node, settings: Settings) -> bool:
+        return False
 
     def precisions(self) -> tuple[str, str]:
         return "ieee", "ieee"

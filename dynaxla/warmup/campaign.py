@@ -6,6 +6,7 @@ import operator
 import random
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -164,7 +165,7 @@ def run(call: Callable[..., Any], ranges: Mapping[str, tuple[int, int]]) -> Warm
     _check_signature(call, ranges)
     spans = {name: _span(name, given) for name, given in ranges.items()}
     before, start = events.stats(), time.perf_counter()
-    with _bar() as bar, frame_hooks.beyond_recompile_limits(_GRAPHS_PER_FUNCTION):
+    with _bar() as bar, frame_hooks.beyond_recompile_limits(_GRAPHS_PER_FUNCTION, Counter()):
         campaign = _Campaign(call, spans, bar)
         campaign.run()
         background.wait()

@@ -10,7 +10,7 @@ from dynaxla.compat.tensors import float32_precision
 from dynaxla.hlo.graph import Block
 from dynaxla.ir.plan import Node, Plan, TensorType
 from dynaxla.ir.sizes import Shape
-from dynaxla.kernels import tasks
+from dynaxla.kernels import library, tasks
 from dynaxla.lowering.all_rules import import_modules
 from dynaxla.settings import Settings
 from dynaxla.targets.base import CostModel, Target
@@ -32,6 +32,16 @@ from dynaxla.targets.cpu import (
 import_modules(rules)
 
 _PACKED_TYPES = {torch.float32: hlo.f32, torch.bfloat16: hlo.bf16, torch.int8: hlo.i8}
+_KERNEL_TYPES = (*_PACKED_TYPES, torch.float16)
+# For each op: an operand, and those of its axes whose padding the kernel would not skip.
+_IN_KERNELS = {
+    "aten.mm": (1, slice(None)),
+    "aten.addmm": (2, slice(None)),
+    "aten._int_mm": (1, slice(None)),
+    "aten.native_layer_norm": (0, slice(-1, None)),
+    "aten._scaled_dot_product_flash_attention_for_cpu": (0, slice(-1, None)),
+    "aten._scaled_dot_product_flash_attention_for_cpu_backward": (0, slice(-1, None)),
+}
 _YNNPACK_FUSION = "xla_cpu_experimental_ynn_fusion_type"
 _FLAGS: dict[str, Any] = {
     # YNNPACK's fused reductions drop NaN, and Eigen's convolutions are faster than its own. The
@@ -99,6 +109,13 @@ class CPU(Target):
 
     def is_faster_in_aten(self, node: Node, plan: Plan) -> bool:
         return delegation.is_faster_in_aten(node, plan)
+
+    def skips_padding(self, node: Node, settings: Settings) -> bool:
+        if not settings.kernels or not library.best_tile() or node.op.packet not in _IN_KERNELS:
+            return False
+        operand, axes = _IN_KERNELS[node.op.packet]
+        type_ = node.args[operand].tensor
+        return type_.dtype in _KERNEL_TYPES and all(isinstance(n, int) for n in type_.shape[axes])
 
     def panel_shape(self, rows: int, matrix: TensorType) -> tuple[int, int] | None:
         length, columns = map(int, matrix.shape)

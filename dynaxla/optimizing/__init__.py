@@ -1,0 +1,1 @@
+"""`dynaxla.optimize`: ``torch.compile``, called as an expert would call it."""
