@@ -57,10 +57,12 @@ class Options:
     """Set by `dynaxla.preview` alone, through the key `PREVIEW`."""
     varying: bool = False
     """Every symbol is expected to change. Set by `dynaxla.optimize`, through the key `VARYING`."""
+    strict: bool = False
+    """Every call waits for its own bucket. Set for a bundle."""
 
     def affecting_code(self) -> str:
         """The options that belong in a cache key."""
-        left_out = ("compile", "verify", "cache", "repro_dir", "varying")
+        left_out = ("compile", "verify", "cache", "repro_dir", "varying", "strict")
         return " ".join(f"{k}={v}" for k, v in vars(self).items() if k not in left_out)
 
 

@@ -10,6 +10,7 @@ from dynaxla.bundles import trees
 from dynaxla.bundles.errors import BundleError
 from dynaxla.bundles.expressions import constant, evaluate, holds, show, solve
 from dynaxla.bundles.store import Signature
+from dynaxla.compat.tensors import has_memory, is_lazy_zero
 
 
 def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
@@ -54,6 +55,8 @@ def _lengths(spec: Mapping[str, Any], value: Any) -> list[tuple[str, Any, int]]:
     if value.ndim != len(spec["shape"]):
         expected = ", ".join(map(show, spec["shape"]))
         raise BundleError(f"{name} must have the shape [{expected}], not {list(value.shape)}")
+    if not has_memory(value) and value.numel() and not is_lazy_zero(value):
+        raise BundleError(f"{name} has no plain memory of its own")
     places = [f"axis {axis} of {name}" for axis in range(value.ndim)]
     return list(zip(places, spec["shape"], value.shape, strict=True))
 

@@ -1,17 +1,21 @@
-"""Run a bundle. Only its signature says how, so one that was saved long ago runs the same way."""
+"""Run a bundle: its graph if that can be planned here, and otherwise its StableHLO programs."""
 
 import functools
 import os
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from dynaxla import devices, events, hlo, targets
-from dynaxla.bundles import arguments, store, trees
+from dynaxla import devices, events, hlo, options, targets
+from dynaxla.bundles import arguments, native, store, trees
 from dynaxla.bundles.errors import BundleError
 from dynaxla.bundles.expressions import constant, evaluate
+from dynaxla.cache import entry, keys
+from dynaxla.cache.entry import Header
 from dynaxla.compat import xla
+from dynaxla.compiler import disk
 from dynaxla.compiler.executables import Executable
 from dynaxla.compiler.once import BuiltOnce
 from dynaxla.compiler.records import ExecutableRecord, Variant
@@ -51,6 +55,10 @@ class Bundle:
         self.signature, self._programs, self._weights = contents
         self._executables = BuiltOnce[tuple[str, Device]]()
 
+    @functools.cached_property
+    def _native(self) -> native.Native | None:
+        return native.link(self.signature, self._programs, self._weights)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has weights of its own, and compiles again."""
         return Bundle, ((self.signature, self._programs, self._weights),)
@@ -69,6 +77,13 @@ class Bundle:
         signature = self.signature
         inputs = arguments.flatten(signature, args, kwargs)
         sizes = arguments.sizes_of(signature, inputs)
+        if forks.xla_is_lost:
+            raise BundleError(
+                "this process was forked after XLA had started, so it cannot run a bundle; "
+                "start processes with the 'spawn' method"
+            )
+        if self._native:
+            return trees.unflatten(signature["returns"], self._native(inputs))
         capacities = {
             name: next(bucket for bucket in spec["buckets"] if bucket >= sizes[name])
             for name, spec in signature["sizes"].items()
@@ -101,10 +116,7 @@ class Bundle:
         if "input" in spec:
             described = self.signature["inputs"][spec["input"]]
             to_xla = transfer.to_xla(_buffer_spec(described, sizes, capacities), device)
-            try:
-                return to_xla(inputs[spec["input"]].detach())
-            except transfer.Unreadable:
-                raise BundleError(f"{described['name']} has no plain memory of its own") from None
+            return to_xla(inputs[spec["input"]].detach())
         if "seed" in spec:
             return device.put(torch.empty((), dtype=torch.int64, device=targets.HOST).random_())
         to_xla = transfer.numbers_to_xla(getattr(torch, spec["dtype"]), device)
@@ -113,11 +125,6 @@ class Bundle:
     def _execute(
         self, program: Mapping[str, Any], inputs: Sequence[Any], sizes: Sizes, capacities: Sizes
     ) -> list[torch.Tensor]:
-        if forks.xla_is_lost:
-            raise BundleError(
-                "this process was forked after XLA had started, so it cannot run a bundle; "
-                "start processes with the 'spawn' method"
-            )
         signature, threads = self.signature, torch.get_num_threads()
         device = devices.native(targets.HOST, threads, is_flushing())
         buffers = [
@@ -135,11 +142,33 @@ class Bundle:
 
     def _compile(self, program: Mapping[str, Any], device: Device, threads: int) -> Executable:
         file, variant = program["file"], Variant(Sizing(), threads, Settings())
-        try:
-            loaded = device.compile(self._programs[file], _TARGET.flags(variant.settings))
-        except Exception as error:
-            raise CompilationError(f"XLA could not compile {file}\n{error}") from error
-        events.count("xla_compiles")
+        code, flags = self._programs[file], _TARGET.flags(variant.settings)
+
+        def compile_() -> xla.LoadedExecutable:
+            try:
+                loaded = device.compile(code, flags)
+            except Exception as error:
+                raise CompilationError(f"XLA could not compile {file}\n{error}") from error
+            events.count("xla_compiles")
+            return loaded
+
+        if disk.is_on(options.resolve()):
+            machine = device.key_parts() | {
+                "threads": str(threads),
+                "first": str(device.first_calls),
+            }
+            parts = {
+                "graph": keys.digest(code),
+                **keys.environment(variant.settings, machine, flags),
+            }
+            key, start = entry.key_of(parts), time.time()
+            loaded, _, _ = disk.current().load_executable(key, device, flags)
+            if loaded is None:
+                loaded = compile_()
+                header = Header(self.signature["name"], file, parts, [], start, time.time() - start)
+                disk.current().save_executable(key, header, device, loaded)
+        else:
+            loaded = compile_()
         checks = tuple(hlo.Check(c["error"], c["message"], "") for c in program["checks"])
         return Executable(self.signature["name"], device, loaded, checks, ExecutableRecord(variant))
 

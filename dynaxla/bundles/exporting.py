@@ -12,7 +12,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 import dynaxla
 from dynaxla import bounded_json, targets
 from dynaxla.bundles import buckets as bucketing
-from dynaxla.bundles import programs, translation, trees
+from dynaxla.bundles import graphs, programs, store, translation, trees
 from dynaxla.bundles.bundle import Bundle
 from dynaxla.bundles.errors import BundleError
 from dynaxla.bundles.expressions import Expression, encode_floats
@@ -20,15 +20,18 @@ from dynaxla.compat import exported, python_numbers
 from dynaxla.frontend import aliasing
 from dynaxla.frontend.decompositions import decompositions
 from dynaxla.ir import sizes
-from dynaxla.ir.plan import TensorType, Var
+from dynaxla.ir.plan import TensorType, Var, with_bodies
 from dynaxla.lowering.promotion import NUMBER_TYPES
 from dynaxla.lowering.segment import StaysExact
 from dynaxla.lowering.table import RULES
 from dynaxla.passes.padding import with_exact
 from dynaxla.portable.modules import as_module
-from dynaxla.portable.planning import plan_for
+from dynaxla.portable.planning import imported, plan_for
 
 Spec = dict[str, Any]
+
+# torch packs its weight by the CPU's vector width, and so does the rule.
+_PACKED_FOR_THIS_CPU = "aten._weight_int4pack_mm_for_cpu"
 
 
 def _distinct(examples: Any) -> Any:
@@ -233,11 +236,42 @@ class _Exporter:
             return spec | {"min": lowest}
         reason = self.segment.exact[symbol]
         for node in self.segment.nodes:
-            reason = programs.without_folders(reason, node)
+            reason = graphs.without_folders(reason, node)
         if not stated:
             raise BundleError(f"{name} cannot be padded: {reason}. State each size in buckets=")
         warnings.warn(f"the bundle takes only {name} in {buckets}: {reason}", stacklevel=4)
         return spec | {"exact": reason}
+
+    def _graph(self, files: dict[str, bytes]) -> Spec | None:
+        """Adds the ops themselves to `files`, if they are plain data, and says how to call them."""
+        plan = imported(self.program.graph_module, self.plan.name)
+        try:
+            files[store.GRAPH] = graphs.dumps(plan)
+        except graphs.NotPlain:
+            return None
+        specs, constants = list(self.specs.values()), {v.index: v for v in self.plan.constants}
+        names = [spec.target or spec.arg.name for spec in specs]
+        written = [
+            None if spec.kind is OutputKind.USER_OUTPUT else names.index(spec.target)
+            for spec in self.program.graph_signature.output_specs
+        ]
+        variables = [*self.specs, *(constants.get(var.index) for var in plan.constants)]
+        used = {
+            *self.inputs,
+            *self.segment.inputs,
+            *(variables[at] for at in written if at is not None),
+        }
+        is_packed = any(n.op.packet == _PACKED_FOR_THIS_CPU for n in with_bodies(plan.graph.nodes))
+        return {
+            "file": store.GRAPH,
+            "inputs": [self._source(var) if var and var in used else {} for var in variables],
+            "written": written,
+            "symbols": {name: symbol for symbol, name in self.names.items()},
+            "packed_for": torch.backends.cpu.get_cpu_capability() if is_packed else "",
+        }
+
+    def _source(self, var: Var) -> Spec:
+        return {"input": self.inputs.index(var)} if var in self.inputs else self._operand(var)
 
     def bundle(self, stated: bucketing.Stated) -> Bundle:
         given = bucketing.stated_for(stated, self.aliases)
@@ -269,6 +303,7 @@ class _Exporter:
             "operands": [self._operand(var) for var in self.segment.inputs],
             "programs": entries,
         }
+        signature["graph"] = self._graph(files)
         try:
             bounded_json.check_depth(signature)
         except bounded_json.TooDeep as problem:

@@ -2,27 +2,21 @@
 
 import itertools
 import math
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dynaxla.bundles import store
 from dynaxla.bundles.errors import BundleError
+from dynaxla.bundles.graphs import without_folders
 from dynaxla.compat import stablehlo
 from dynaxla.errors import CompilationError
 from dynaxla.ir import integer_limits, sizes
-from dynaxla.ir.plan import Node, Segment, Sizing
+from dynaxla.ir.plan import Segment, Sizing
 from dynaxla.lowering.segment import node_at, operand_symbols
 from dynaxla.portable import planning
 from dynaxla.settings import Settings
 
 _MAX_PROGRAMS = 512
-
-
-def without_folders(text: str, node: Node) -> str:
-    """A bundle is shared, so its messages name source files without their folders."""
-    folder = os.path.dirname(node.source.partition(".py:")[0])
-    return text.replace(folder + os.sep, "") if folder else text
 
 
 def version_needed(programs: Iterable[bytes]) -> str:

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,12 @@ from dynaxla.bundles.errors import BundleError
 from dynaxla.bundles.expressions import encode_floats
 
 FORMAT = "dynaxla-bundle"
-VERSION = 2
-"""Version 2 added floats that are not finite."""
+VERSION = 3
+"""Version 2 added floats that are not finite, and version 3 the graph."""
 SIGNATURE = "signature.json"
 WEIGHTS = "weights.safetensors"
-_OUR_FILES = re.compile(r"signature\.json|weights\.safetensors|program-\d+\.mlirbc")
+GRAPH = "graph.json"
+_OUR_FILES = re.compile(r"(signature|graph)\.json|weights\.safetensors|program-\d+\.mlirbc")
 MAX_SIGNATURE_MIB, MAX_PROGRAM_MIB = 256, 2048
 
 Signature = dict[str, Any]
@@ -34,6 +36,14 @@ class _Program(msgspec.Struct):
     buckets: dict[str, int]
     sizes: list[str]
     checks: list[dict[str, str]]
+
+
+class _Graph(msgspec.Struct):
+    file: str
+    inputs: list[dict[str, Any]]
+    written: list[int | None]
+    symbols: dict[str, str]
+    packed_for: str
 
 
 class _Outline(msgspec.Struct):
@@ -52,6 +62,7 @@ class _Outline(msgspec.Struct):
     sizes: dict[str, dict[str, Any]]
     conditions: list[Any]
     programs: list[_Program]
+    graph: _Graph | None = None
 
 
 def program_file(number: int) -> str:
@@ -87,7 +98,7 @@ def _fill(folder: Path, contents: Contents) -> None:
 
 
 def _too_large(path: Path) -> str:
-    limit = MAX_SIGNATURE_MIB if path.name == SIGNATURE else MAX_PROGRAM_MIB
+    limit = MAX_SIGNATURE_MIB if path.suffix == ".json" else MAX_PROGRAM_MIB
     fits = path.stat().st_size <= limit << 20
     return "" if fits else f"{path.name} is larger than the limit of {limit} MiB"
 
@@ -153,7 +164,8 @@ def _read_signature(folder: Path) -> Signature:
         outline = msgspec.convert(document, _Outline)
     except msgspec.ValidationError as problem:
         raise _damaged(folder, f"{SIGNATURE} is malformed ({problem})") from None
-    if not outline.programs or {WEIGHTS, *(p.file for p in outline.programs)} != {*outline.files}:
+    listed = {WEIGHTS, *(each.file for each in (*outline.programs, outline.graph) if each)}
+    if not outline.programs or listed != {*outline.files}:
         raise _damaged(folder, f"{SIGNATURE} does not list its files")
     # Version 1 may hold Python's Infinity and NaN, which its checksum covers as they are.
     return encode_floats(document)
@@ -174,14 +186,16 @@ def read(path: str | os.PathLike[str]) -> Contents:
         stored = safetensors.torch.load_file(folder / WEIGHTS)
     except (safetensors.SafetensorError, RuntimeError, ValueError) as error:
         raise _damaged(folder, f"{WEIGHTS} cannot be read ({error})") from None
-    for name, digest in digests.items():
-        if _file_digest(folder / name) != digest:
-            raise _damaged(folder, f"{name} does not match its checksum")
+    with ThreadPoolExecutor(1) as beside:
+        found = beside.map(_file_digest, [folder / name for name in digests])
+        # A copy is aligned, so XLA reads it in place, and it does not depend on the file any more.
+        weights = {name: tensor.clone() for name, tensor in stored.items()}
+        for (name, digest), actual in zip(digests.items(), found, strict=True):
+            if actual != digest:
+                raise _damaged(folder, f"{name} does not match its checksum")
     for spec in document["operands"] + document["writes"]:
         if "weight" in spec and str(spec["weight"]) not in stored:
             raise _damaged(folder, f"{WEIGHTS} lacks {spec['weight']}")
     programs = {name: (folder / name).read_bytes() for name in digests if name != WEIGHTS}
-    # A copy is aligned, so XLA reads it in place, and it does not depend on the file any more.
-    weights = {name: tensor.clone() for name, tensor in stored.items()}
     envelope = ("format", "version", "files", "sha256")
     return {key: item for key, item in document.items() if key not in envelope}, programs, weights

@@ -1,5 +1,6 @@
 """``dynaxla guards`` and ``dynaxla recompiles``."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -23,6 +24,25 @@ def _by_function(graphs: list[Graph]) -> list[list[Graph]]:
     for graph in graphs:
         functions.setdefault((graph.function, graph.file, graph.line), []).append(graph)
     return list(functions.values())
+
+
+def _counts(graphs: list[Graph]) -> str:
+    executables = sum(len(graph.executables) for graph in graphs)
+    counts = (
+        (len(graphs), "guard set"),
+        (executables, "executable"),
+        (sum(g.calls for g in graphs), "call"),
+    )
+    return ", ".join(text.counted(*count) for count in counts)
+
+
+def _summary(functions: list[list[Graph]]) -> Iterator[str]:
+    graphs = [graph for group in functions for graph in group]
+    yield f"{text.counted(len(functions), 'function')}, {_counts(graphs)}"
+    for group in functions:
+        if len(functions) > 1:
+            yield f"  {group[0].function}: {_counts(group)}"
+        yield from (f"    {g.id} because of {g.trigger}" for g in group if g.trigger)
 
 
 def _print_guard_set(graph: Graph, shown: list[Guard]) -> None:
@@ -97,10 +117,11 @@ def guards(
         return
     if not functions:
         say(text.why_xla_never_ran(graphs, report.failure))
+        return
+    say(*_summary(functions))
     for group in functions:
         first = group[0]
-        if group is not functions[0]:
-            say("")
+        say("")
         count = text.counted(len(group), "guard set")
         heading(f"{first.function} ({short_path(first.file)}:{first.line}): {count}")
         for graph in group:
@@ -135,7 +156,7 @@ def recompiles(path: Path | None, check: bool, as_json: bool) -> None:
                 say("    asked for by dynaxla.warmup")
             if each.remedy:
                 say(f"    remedy:  {each.remedy}")
-        cost = f", which cost {sum(each.seconds for each in further):.2f} s" if further else ""
+        cost = f", which cost {timeline.recompiling_seconds(report):.2f} s" if further else ""
         say(text.counted(len(further), "recompilation") + cost)
     if check and further:
         raise SystemExit(1)

@@ -57,6 +57,7 @@ def _record(kind: str, command: list[str], profiled: bool) -> tuple[Report, Prof
         with contextlib.suppress(reports.UnreadableReport):
             report = reports.load(path)
     report.command, report.started, report.exit_status = command[:1], started, status
+    report.seconds = time.time() - started
     return report, profile
 
 
@@ -111,10 +112,19 @@ def _summary(report: Report) -> Iterator[str]:
         yield note
     yield from _some([text.of_fallback(f) for graph in report.graphs for f in graph.fallbacks])
     yield from _some([text.of_break(found) for found in report.breaks])
+    for module in report.eager_modules if report.graphs else ():
+        where = f"{module.name} ({short_path(module.source)})"
+        yield f"{where} ran in eager for about {module.seconds:.1f} s: compile it too, as dynaxla.optimize does"
     if totals["recompiles"]:
         yield f"{text.counted(totals['recompiles'], 'recompilation')}: see `dynaxla recompiles`"
     elif report.graphs:
         yield "no recompilations"
+
+
+def _to_paste(report: Report) -> Iterator[str]:
+    for function, words in list(report.to_paste.items())[:1]:
+        is_call = words.startswith("dynaxla.")
+        yield f"{'in place of compiling' if is_call else 'add to torch.compile of'} {function}: {words}"
 
 
 @click.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})
@@ -170,4 +180,6 @@ def run(
         say(*(f"dynaxla: {line}" for line in [*_summary(report), *problems]), err=True)
         if profiled:
             say("", *profile.text_lines(), err=True)
+        for line in _to_paste(report):
+            say(f"dynaxla: {line}", err=True)
     sys.exit(report.exit_status)

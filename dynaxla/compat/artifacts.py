@@ -7,7 +7,6 @@ unpacks to a folder named by the key and never reads unless that key is its own.
 
 from pathlib import Path
 
-from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.compiler._cache import CacheArtifactManager
 
 _TYPE = "aot_autograd"
@@ -47,6 +46,9 @@ def offer(key: str, path: Path) -> None:
 
 
 def torch_cache_folder() -> Path | None:
+    # It imports Dynamo, which takes as long as all the rest of loading a bundle.
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
     try:
         return Path(cache_dir())
     except OSError:

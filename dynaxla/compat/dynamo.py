@@ -6,11 +6,13 @@ A graph may reach the backend without Dynamo. A question about its frame then ge
 import copy
 import functools
 import inspect
+import itertools
 import os
 import re
+import site
 import time
+import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import CodeType, FunctionType, MethodType
 from typing import Any, ParamSpec, TypeVar
 
@@ -19,10 +21,14 @@ import torch._dynamo
 from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule
 
+from dynaxla.compat.frames import Frame as Frame
+
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (*site.getsitepackages(), site.getusersitepackages())
 _RESUMED = re.compile(r"(?:torch_dynamo_resume_in_)+(.*)_at_(\d+)")
 _SPELLINGS = [
     (re.compile(r"\b___(?:as_tensor|from_numpy)\(([^()]*)\)(?:\.item\(\))?"), r"\1"),
@@ -32,36 +38,6 @@ _SPELLINGS = [
     (re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]"), r".\1"),
 ]
 _GUARD_LINE = re.compile(r"[| ]*\+- ([A-Z][A-Z_]+): (.*)")
-
-
-@dataclass(frozen=True)
-class Frame:
-    name: str = "graph"
-    file: str = ""
-    line: int = 0
-    compile_id: str = ""
-    """Dynamo's, such as ``0/1``: the frame, and its guard set."""
-    code: CodeType | None = None
-    parameters: tuple[str, ...] | None = None
-    """If `code` is a decorator's wrapper: what its ``*args`` are called in the user's function."""
-
-    def in_own_terms(self, text: str) -> str:
-        """``args[0]`` and ``kwargs['mask']`` become ``x`` and ``mask``."""
-        if self.code is None or (parameters := self.parameters) is None:
-            return text
-        first = self.code.co_argcount + self.code.co_kwonlyargcount
-        args, kwargs = self.code.co_varnames[first : first + 2]
-        text = re.sub(rf"(?<![\w.]){kwargs}\['(\w+)'\]", r"\1", text)
-
-        def named(found: re.Match[str]) -> str:
-            return parameters[int(found[1])] if int(found[1]) < len(parameters) else found[0]
-
-        return re.sub(rf"(?<![\w.]){args}\[(\d+)\]", named, text)
-
-    @property
-    def guard_set(self) -> int:
-        number = self.compile_id.rpartition("/")[2]
-        return int(number) if number.isdigit() else 0
 
 
 def _or_else(
@@ -179,16 +155,31 @@ def accepts_current_call(other: Frame) -> bool:
     return any(entry.guard_manager.check(_locals()) for entry in own)
 
 
-def library_loop() -> str:
-    """The library function, if any, that seems to have made the arguments of the call being traced.
+def library_caller() -> str:
+    """The library function, such as generate, that made the call being traced for the user."""
+    codes = [frame.f_code for frame, _ in traceback.walk_stack(None)]
+    entries = [at for at, code in enumerate(codes) if code.co_name == "compile_wrapper"]
+    callers = codes[entries[-1] :] if entries else []
+    others = (code for code in callers if not code.co_filename.startswith((_TORCH, _OURS)))
+    chain = list(itertools.takewhile(lambda code: code.co_filename.startswith(_LIBRARIES), others))
+    named = [code.co_qualname for code in chain if "<" not in code.co_qualname]
+    return re.sub(r"^\w+\.(?=generate$)", "", named[-1]) if named else ""
 
-    transformers' `generate` gives itself away by the two keywords that it always passes.
-    """
+
+def given_arguments() -> frozenset[str]:
+    """The names of those that the frame being compiled got, other than None."""
     variables = traced_variables()
     keywords = variables.get("kwargs")
     given = variables | keywords if type(keywords) is dict else variables
-    is_decoding = given.get("return_dict") is True and type(given.get("use_cache")) is bool
-    return "generate" if is_decoding else ""
+    positional = given["args"] if type(given.get("args")) is tuple else ()
+    frame = current_frame()
+    given |= {frame.in_own_terms(f"args[{at}]"): value for at, value in enumerate(positional)}
+    return frozenset(name for name, value in given.items() if value is not None)
+
+
+def is_dynamic() -> bool:
+    """Whether the frame is being compiled with ``dynamic=True``."""
+    return not torch._dynamo.config.assume_static_by_default
 
 
 def is_switched_off() -> bool:

@@ -176,6 +176,8 @@ class Ladder:
             # Equal sizes tend to change together, as the lengths of a cache's layers do.
             alike = [other for other in paddable if values[other] == value]
             stated = self._stated(name, value)
+            if stated is not None and stated < self.segment.symbols[name].lower:
+                continue  # A bundle also takes a size of one, for which nothing was traced.
             rung = stated or self._rung(wanted[name], alike, values, wanted)
             if name not in self.changing and not (stated and self._named_buckets(name)):
                 # Pad a size that has not changed yet only if it is expected to, and that is cheap.

@@ -7,12 +7,10 @@ import re
 import time
 from typing import Any
 
-import msgspec
-
 from dynaxla import devices, events, hlo, targets
 from dynaxla.cache import entry, keys
-from dynaxla.cache.entry import Entry, Header
-from dynaxla.compat import serialized, xla
+from dynaxla.cache.entry import Header
+from dynaxla.compat import xla
 from dynaxla.compiler import disk, executables
 from dynaxla.compiler.autotune import Autotuner
 from dynaxla.compiler.executables import Executable
@@ -28,8 +26,6 @@ from dynaxla.options import Options
 log = logging.getLogger("dynaxla")
 
 _LOCATION = re.compile(r"[\w.]+#\d+")
-_Code = tuple[dict[str, bytes], bytes]
-"""An entry's kernels and executable. Its key covers our source, so no other release reads it."""
 
 
 class ExecutableBuilder:
@@ -78,34 +74,21 @@ class ExecutableBuilder:
         if module:
             parts |= keys.foreign_parts(segment, module)
         record.key = entry.key_of(parts)
-        found, record.miss = cache.load(record.key)
-        if found:
-            try:
-                kernels, code = msgspec.msgpack.decode(found.code, type=_Code)
-                library.restore(kernels)
-                loaded = serialized.load(device.handle, code, flags)
-            except Exception as error:
-                record.miss = f"XLA could not load the entry: {error}"
-            else:
-                record.origin = "disk"
-                events.count("disk_hits")
-                return loaded, tuple(hlo.Check(*check) for check in found.header.checks)
+        loaded, checks, record.miss = cache.load_executable(record.key, device, flags)
+        if loaded is not None:
+            record.origin = "disk"
+            return loaded, checks
         if not record.miss and (events.listeners or log.isEnabledFor(logging.DEBUG)):
             record.miss = cache.explain_miss(segment.name, parts)
         is_keyed_by_module, module = module is not None, module or self.lower(variant)
         loaded = self._compile(module, variant, device)
         if not is_keyed_by_module and keys.may_have_foreign_rules(segment):
             return loaded, module.checks
-        try:
-            kernels = library.provide(module.kernels)
-            code = msgspec.msgpack.encode((kernels, serialized.dump(device.handle, loaded)))
-        except Exception as error:
-            record.miss = f"XLA cannot store this executable: {error}"
-        else:
-            checks = [list(dataclasses.astuple(check)) for check in module.checks]
-            shapes, now = keys.shapes_text(segment, variant.sizing), time.time()
-            header = Header(segment.name, shapes, parts, checks, now, now - record.started)
-            cache.save(record.key, Entry.of(header, module.text, code))
+        listed = [list(dataclasses.astuple(check)) for check in module.checks]
+        shapes, now = keys.shapes_text(segment, variant.sizing), time.time()
+        header = Header(segment.name, shapes, parts, listed, now, now - record.started)
+        problem = cache.save_executable(record.key, header, device, loaded, module)
+        record.miss = problem or record.miss
         return loaded, module.checks
 
     def _device(self, variant: Variant) -> Device:

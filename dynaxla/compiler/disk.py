@@ -5,18 +5,25 @@ import functools
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import torch
 
+from dynaxla import events, hlo
 from dynaxla.cache import entry, folder
 from dynaxla.cache.entry import Damaged, Entry, Header
 from dynaxla.cache.store import Store
-from dynaxla.compat import artifacts
+from dynaxla.compat import artifacts, serialized, xla
+from dynaxla.devices import Device
 from dynaxla.errors import DynaxlaWarning
 from dynaxla.files import require_private
+from dynaxla.kernels import library
 from dynaxla.options import Options, cache_size_limit, warn_once
 
 _HEADERS_SEARCHED = 2000
+_Code = tuple[dict[str, bytes], bytes]
+"""An entry's kernels and executable. Its key covers our source, so no other release reads it."""
 
 
 def is_on(options: Options) -> bool:
@@ -83,6 +90,39 @@ class Disk:
             self._warn(error)
         else:
             artifacts.offer(key, self.store.path(key))
+
+    def load_executable(
+        self, key: str, device: Device, flags: Mapping[str, Any]
+    ) -> tuple[xla.LoadedExecutable | None, tuple[hlo.Check, ...], str]:
+        """With its checks, or else with what was wrong."""
+        found, problem = self.load(key)
+        if not found:
+            return None, (), problem
+        try:
+            kernels, code = msgspec.msgpack.decode(found.code, type=_Code)
+            library.restore(kernels)
+            loaded = serialized.load(device.handle, code, flags)
+        except Exception as error:
+            return None, (), f"XLA could not load the entry: {error}"
+        events.count("disk_hits")
+        return loaded, tuple(hlo.Check(*check) for check in found.header.checks), ""
+
+    def save_executable(
+        self,
+        key: str,
+        header: Header,
+        device: Device,
+        loaded: xla.LoadedExecutable,
+        module: hlo.Module | None = None,
+    ) -> str:
+        """Returns what was wrong, if XLA could not store it."""
+        try:
+            kernels = library.provide(module.kernels if module else ())
+            code = msgspec.msgpack.encode((kernels, serialized.dump(device.handle, loaded)))
+        except Exception as error:
+            return f"XLA cannot store this executable: {error}"
+        self.save(key, Entry.of(header, module.text if module else "", code))
+        return ""
 
     @functools.cached_property
     def _earlier(self) -> dict[str, list[Header]]:

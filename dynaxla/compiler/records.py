@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from dynaxla import events
-from dynaxla.compat.dynamo import Frame
+from dynaxla.compat.frames import Frame
 from dynaxla.ir.plan import Node, Plan, Segment, Sizing, TensorType
 from dynaxla.options import Options
 from dynaxla.settings import Settings
@@ -83,6 +83,14 @@ class GraphRecord:
     """Its first call comes straight from Dynamo, which a precompiled graph's does not."""
     made_by: str = ""
     """The library function, such as generate, that made the arguments and called the function."""
+    arguments: frozenset[str] = frozenset()
+    """The names of those that are not None."""
+    new_arguments: str = ""
+    """How they differ from those of the nearest earlier graph, in words."""
+    is_dynamic: bool = False
+    """It was compiled with ``dynamic=True``."""
+    is_inner: bool = False
+    """Its arguments were made inside the compiled function, before a graph break."""
     is_warm_up: bool = False
     is_duplicate: bool = False
     """Dynamo overlooked a graph for this call, which another thread was making or using."""

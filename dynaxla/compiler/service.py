@@ -1,7 +1,7 @@
 """Choose the executable that serves a call of a segment, and keep what the calls have taught."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from dynaxla import locks
@@ -62,7 +62,7 @@ class SegmentCompiler:
         """Without a `graph` that it belongs to, every call waits for its own executable."""
         # With `verify`, a call that ATen served would be compared with itself. The processes of a
         # mesh must all run the same executable.
-        self._is_strict = graph is None or options.verify or bool(options.mesh)
+        self._is_strict = graph is None or options.strict or options.verify or bool(options.mesh)
         self._wasted: dict[Variant, float] = {}
         """The estimated seconds that each tight variant would have saved so far."""
         self._builds = 0
@@ -93,7 +93,7 @@ class SegmentCompiler:
         tight = self._choose(request)
         # A variant that has failed is compiled again in the call that needs it, to raise there.
         if self._is_timeless(request) or tight in self._failed:
-            return Offer(self._obtain(tight, request))
+            return Offer(self.obtain(tight, request))
         builds, loaded = self._builds, self._executables.loaded()
         if tight in loaded:
             return Offer(loaded[tight])
@@ -103,7 +103,7 @@ class SegmentCompiler:
             if not blocks and larger not in self._failed:
                 self._miss(larger, request)
                 return Offer(None)
-            loaded[larger] = self._obtain(larger, request)
+            loaded[larger] = self.obtain(larger, request)
             self._builds += 1
             builds, tight = self._builds, self._choose(request)
             if tight.sizing == loaded[larger].record.variant.sizing:  # type: ignore[union-attr]
@@ -151,8 +151,10 @@ class SegmentCompiler:
             sizing = self._ladder.roomy(self._sizes(request.values), tight.sizing)
         return tight._replace(sizing=self._builder.target.fit(self.segment, sizing, tight.settings))
 
-    def has_ready(self, request: Request) -> bool:
-        return self._choose(request) in self._executables.loaded()
+    def lacks(self, request: Request, planned: Collection[Variant]) -> Variant | None:
+        """What a call would have to compile, if the `planned` variants were there already."""
+        variant = self._choose(request, planned)
+        return None if variant in planned or variant in self._executables.loaded() else variant
 
     def observe(self, values: Values) -> None:
         """Learn from sizes that were served in another way."""
@@ -178,19 +180,20 @@ class SegmentCompiler:
             else:
                 return variant
 
-    def _choose(self, request: Request) -> Variant:
+    def _choose(self, request: Request, planned: Collection[Variant] = ()) -> Variant:
         """Queued variants count as compiled, so that the choice does not depend on timing."""
         values, threads, settings, slowdown = request
         with self._ladder_lock:
             if slowdown:
                 self._ladder.slowdown = _LEEWAY_AFTER_WARM_UP * slowdown
-            known = _sizings([*self._executables.keys(), *self.record.queued], threads, settings)
+            coming = [*self._executables.keys(), *self.record.queued, *planned]
+            known = _sizings(coming, threads, settings)
             # Leave out the buckets of any symbol that a rule has since needed exact.
             known = [s for s in known if self.segment.exact.keys() <= dict(s.exact).keys()]
             sizing = self._ladder.choose(self._sizes(values), known, slowdown)
         return Variant(self._builder.target.fit(self.segment, sizing, settings), threads, settings)
 
-    def _obtain(self, variant: Variant, request: Request) -> Executable:
+    def obtain(self, variant: Variant, request: Request) -> Executable:
         while True:
             try:
                 build = functools.partial(self._build, variant, request.values)
@@ -203,7 +206,7 @@ class SegmentCompiler:
     def _enqueue(self, variant: Variant, request: Request) -> None:
         def work() -> None:
             try:
-                self._obtain(variant, request)
+                self.obtain(variant, request)
             except BaseException as error:
                 self._failed.add(variant)
                 if variant in self._missed and not self._failure:

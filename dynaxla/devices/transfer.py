@@ -50,6 +50,10 @@ class BufferSpec(NamedTuple):
     sharding: Sharding = ()
     """How the buffer's axes are split over a mesh."""
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.extent) * self.dtype.itemsize
+
     @staticmethod
     def dense(tensor: torch.Tensor) -> "BufferSpec":
         """Row-major, and without padding."""
@@ -103,7 +107,7 @@ def has_spare_room(tensor: torch.Tensor, spec: BufferSpec) -> bool:
     """Whether the tensor is the start of such a buffer as it lies."""
     if tensor.dtype is not spec.dtype or not has_memory(tensor) or tensor.is_neg():
         return False
-    end = (tensor.storage_offset() + math.prod(spec.extent)) * tensor.itemsize
+    end = tensor.storage_offset() * tensor.itemsize + spec.nbytes
     return tensor.is_contiguous() and end <= tensor.untyped_storage().nbytes()
 
 

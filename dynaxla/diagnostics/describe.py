@@ -91,3 +91,12 @@ def graph(record: GraphRecord, guard_set: list[report.Guard]) -> report.Graph:
         fallbacks=_fallbacks(record),
         is_warm_up=record.is_warm_up,
     )
+
+
+def to_paste(graphs: Iterable[GraphRecord]) -> dict[str, str]:
+    by_function: dict[object, list[GraphRecord]] = {}
+    for each in graphs:
+        by_function.setdefault(each.function, []).append(each)
+    dearest_first = sorted(by_function.values(), key=lambda own: -sum(g.seconds for g in own))
+    advice = {own[0].frame.name: remedies.to_paste(own) for own in dearest_first}
+    return {name: words for name, words in advice.items() if words}

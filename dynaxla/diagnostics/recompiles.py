@@ -72,7 +72,7 @@ def _cause_and_remedy(
             if name not in segment.exact:
                 remedy = "use options={'shapes': 'bucket'}"
             elif graph.made_by:
-                remedy = f"{graph.made_by} makes these sizes itself: {remedies.AHEAD}"
+                remedy = remedies.for_library(graph, "sizes")
         changes.append((origin, change))
     return text.of_sizes(changes), remedy or remedies.for_buckets(graph, record)
 
@@ -90,9 +90,23 @@ def _warn_once(graph: GraphRecord, message: str) -> None:
         )
 
 
+def _came_or_went(graph: GraphRecord) -> str:
+    earlier = [g.arguments for g in list(records.live) if g.frame.code is graph.frame.code]
+    own = graph.arguments
+    nearest = min(earlier, key=lambda other: (len(other ^ own), sorted(other)), default=own)
+    changes = (
+        (own - nearest, "is passed now, and was not"),
+        (nearest - own, "is no longer passed"),
+    )
+    return "; ".join(f"{', '.join(sorted(names))} {verb}" for names, verb in changes if names)
+
+
 def note_circumstances(graph: GraphRecord) -> None:
     """Add what can be seen only while Dynamo is compiling the graph."""
-    graph.started, graph.made_by = dynamo.start_of_tracing(), dynamo.library_loop()
+    graph.started, graph.made_by = dynamo.start_of_tracing(), dynamo.library_caller()
+    graph.is_dynamic, graph.arguments = dynamo.is_dynamic(), dynamo.given_arguments()
+    graph.is_inner = not frame_hooks.is_outermost_frame()
+    graph.new_arguments = _came_or_went(graph)
     graph.follows_tracing = dynamo.is_tracing_a_call()
     graph.is_warm_up = records.are_expected.get()
     # With options that differ only in spelling, the guards hold but the backend is another.

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from dynaxla import events, locks
 from dynaxla.diagnostics import report
+from dynaxla.diagnostics.sampler import Sampler
 from dynaxla.files import write_atomically
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Recorder:
         self.lock = locks.new()
         self.guards: dict[GraphRecord, list[report.Guard]] = {}
         self.next_save = 0.0
+        self.sampler = Sampler()
 
     def __call__(self, graph: "GraphRecord") -> None:
         if os.getpid() != self.pid:
@@ -48,6 +50,8 @@ class Recorder:
     def save(self, complete: bool) -> None:
         if os.getpid() != self.pid:
             return
+        if complete:
+            self.sampler.stop()
         start = time.monotonic()
         with self.lock, contextlib.suppress(OSError):
             write_atomically(self.path, report.dumps(self._report(complete)))
@@ -71,6 +75,7 @@ class Recorder:
         breaks = [found for record in self.guards for found in record.breaks] + dynamo.all_breaks()
         failure = "" if graphs else events.last_failure
         other = max(dynamo.seconds_in_all() - sum(graph.seconds for graph in graphs), 0.0)
-        return report.Report(
-            complete, graphs, describe.breaks(breaks), failure, other_seconds=other
-        )
+        found = report.Report(complete, graphs, describe.breaks(breaks), failure)
+        found.other_seconds, found.eager_modules = other, self.sampler.heavy_modules()
+        found.to_paste = describe.to_paste(list(self.guards))
+        return found

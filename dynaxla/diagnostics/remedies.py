@@ -1,6 +1,7 @@
 """What would prevent a recompilation, in words that the caller can act on."""
 
 import re
+from collections.abc import Sequence
 
 from dynaxla.compiler import records
 from dynaxla.compiler.buckets import Ladder
@@ -17,6 +18,9 @@ _AXES_ADVISED = 6
 _UNNAMED = re.compile(r"___stack\d|__nested_frame_values")
 _LAYER_NUMBER = re.compile(r"self\.[\w.]*layer_(idx|id|number)\b")
 _ON_SIZE = re.compile(r"size mismatch|\.size\(\)\[")
+_ON_NUMBER = re.compile(r"^\S+ == -?\d[\d.e+-]*$")
+# Dynamo never makes a symbol of a number that a module or a global holds.
+_HELD = re.compile(r"^(?:self|fn|eager)\.")
 
 _REMEDIES = [
     (
@@ -49,9 +53,9 @@ _REMEDIES = [
     (r"\.size\(\)\[\d+\]", "the code branches on this size: remove the branch, or pad the input"),
     (
         r"^(\S+) == -?(?:\d+\.\d*|\d+(?:\.\d*)?e[-+]\d+)$",
-        "pass {0} as a tensor, torch.tensor({0}), or compile with dynamic=True",
+        "pass {0} as a tensor, torch.tensor({0}){or_dynamic}",
     ),
-    (r"^(\S+) == -?\d+$", "pass {0} as a tensor, or compile with dynamic=True"),
+    (r"^(\S+) == -?\d+$", "pass {0} as a tensor{or_dynamic}"),
     (r"^(\S+) (?:==|is) ", "keep {0} the same, or use it outside the compiled function"),
     (r"___check_(?:obj|type)_id\((.+?), \d+", "pass the same kind of object as {0} each time"),
 ]
@@ -59,31 +63,49 @@ _DTYPES = {"Float": "float32", "Double": "float64", "Long": "int64", "Int": "int
 _DTYPES |= {"Half": "float16", "BFloat16": "bfloat16", "Bool": "bool", "Byte": "uint8"}
 
 
-def _by_pattern(trigger: str) -> str:
+def _by_pattern(trigger: str, or_dynamic: str) -> str:
     for pattern, remedy in _REMEDIES:
         if found := re.search(pattern, trigger):
             words = [word for word in found.groups() if word is not None]
             words[1:] = [_DTYPES.get(word, word) for word in words[1:]]
-            return remedy.format(*words)
+            return remedy.format(*words, or_dynamic=or_dynamic)
     return "keep what this guard reads the same between calls" if trigger else ""
 
 
+def wants_dynamic(graph: GraphRecord) -> bool:
+    """Whether ``dynamic=True`` is not set, and would have spared this graph."""
+    is_general = graph.is_dynamic or graph.options.varying or graph.is_warm_up
+    is_on_size = re.search(r"size mismatch.*expected (?![01],)\d+, actual (?![01]$)", graph.trigger)
+    is_on_number = _ON_NUMBER.match(graph.trigger) and not _HELD.match(graph.trigger)
+    return not is_general and not graph.new_arguments and bool(is_on_size or is_on_number)
+
+
+def for_library(graph: GraphRecord, things: str) -> str:
+    how = AHEAD if graph.options.varying else f"use dynaxla.optimize(model), and {AHEAD}"
+    return f"{graph.made_by} makes these {things} itself: {how}"
+
+
 def for_graph(graph: GraphRecord) -> str:
-    if graph.is_warm_up:
+    trigger = graph.trigger
+    if graph.is_warm_up or not trigger:
         return ""
     if graph.is_duplicate:
         return f"{AHEAD} before the threads start"
-    if found := _LAYER_NUMBER.match(graph.trigger):
+    if found := _LAYER_NUMBER.match(trigger):
         return f"each layer has its own {found[0]}: compile the whole model, not each layer"
-    if graph.trigger and graph.made_by:
-        return (
-            f"{graph.made_by} makes these arguments itself: compile with dynamic=True, for one "
-            f"graph for the prompt and one for the later tokens, and {AHEAD}"
-        )
-    if _UNNAMED.search(graph.trigger):
-        how = "compile with dynamic=True" if _ON_SIZE.search(graph.trigger) else AHEAD
+    if graph.made_by:
+        return "; ".join(filter(None, [graph.new_arguments, for_library(graph, "arguments")]))
+    if graph.new_arguments and not graph.is_inner:
+        return f"{graph.new_arguments}: pass the same arguments in every call"
+    how = "compile with dynamic=True" if wants_dynamic(graph) else AHEAD
+    if _UNNAMED.search(trigger) or (graph.is_inner and _ON_SIZE.search(trigger)):
         return f"this value is made inside the function, before a graph break: {how}"
-    return _by_pattern(graph.trigger)
+    if _HELD.match(trigger) and _ON_NUMBER.match(trigger):
+        return f"torch takes {trigger.split()[0]} for a constant: keep it in a tensor"
+    is_general = graph.is_dynamic or graph.options.varying
+    if is_general and re.search(r"size mismatch.*expected (?![01],)\d+, actual (?![01]$)", trigger):
+        return "the code needs the value of this size: pad the input to a few sizes"
+    return _by_pattern(trigger, "" if is_general else ", or compile with dynamic=True")
 
 
 def _worthwhile(graph: GraphRecord, record: SegmentRecord) -> dict[str, list[int]]:
@@ -104,10 +126,8 @@ def _worthwhile(graph: GraphRecord, record: SegmentRecord) -> dict[str, list[int
     return buckets
 
 
-def for_buckets(graph: GraphRecord, record: SegmentRecord) -> str:
+def buckets_for(graph: GraphRecord, record: SegmentRecord) -> dict[str, list[int]]:
     """The options hold for all graphs of a function, so the advice draws on them all."""
-    if graph.made_by:
-        return f"{graph.made_by} makes these sizes itself: {AHEAD}"
     advised: dict[str, list[int]] = {}
     siblings = [other for other in list(records.live) if other.function == graph.function]
     segments = [(g, s) for g in siblings for plan in list(g.plans.values()) for s in plan.segments]
@@ -116,7 +136,37 @@ def for_buckets(graph: GraphRecord, record: SegmentRecord) -> str:
             axis = next((axis for axis, symbol in owner.axes.items() if symbol == name), "")
             if axis and not _UNNAMED.search(axis) and buckets[-1] >= advised.get(axis, [0])[-1]:
                 advised[axis] = buckets
+    stated = dict(graph.options.axis_buckets)
+    new = {
+        a: own
+        for a, own in sorted(advised.items())
+        if own[-1] > max(stated.get(a) or graph.options.buckets or [0])
+    }
     # Axes that keep in step, such as those of a list of tensors, would make the line endless.
-    if not advised or len(advised) > _AXES_ADVISED:
-        return f"{AHEAD}, or use options={{'compile': 'background'}}"
-    return f"{AHEAD}, or pad to fewer sizes: options={{'buckets': {dict(sorted(advised.items()))}}}"
+    return new if len(new) <= _AXES_ADVISED and graph.options.shapes == "bucket" else {}
+
+
+def for_buckets(graph: GraphRecord, record: SegmentRecord) -> str:
+    if graph.made_by:
+        return for_library(graph, "sizes")
+    if buckets := buckets_for(graph, record):
+        return f"{AHEAD}, or pad to fewer sizes: options={{'buckets': {buckets}}}"
+    is_blocking = graph.options.compile == "blocking"
+    return AHEAD + ", or use options={'compile': 'background'}" * is_blocking
+
+
+def to_paste(graphs: Sequence[GraphRecord]) -> str:
+    """What to add to the ``torch.compile`` of one function, so that it would wait less."""
+    last, options = graphs[-1], dict[str, object]()
+    segments = [(g, s) for g in graphs for plan in list(g.plans.values()) for s in plan.segments]
+    repeated = [(g, s) for g, s in segments if any(e.remedy for e in list(s.executables))]
+    if last.made_by and not last.options.varying and (repeated or graphs[1:]):
+        return "" if last.is_warm_up else "dynaxla.optimize(model)"
+    if repeated and last.options.shapes == "exact":
+        options["shapes"] = "bucket"
+    elif repeated and (buckets := buckets_for(*repeated[-1])):
+        options["buckets"] = {a: list(own) for a, own in last.options.axis_buckets} | buckets
+    elif repeated and last.options.compile == "blocking":
+        options["compile"] = "background"
+    dynamic = ["dynamic=True"] * any(map(wants_dynamic, graphs))
+    return ", ".join(dynamic + [f"options={options}"] * bool(options))

@@ -9,8 +9,8 @@ import msgspec
 from dynaxla import bounded_json
 
 FORMAT = "dynaxla-report"
-VERSION = 2
-"""Each field that version 1 lacks has a default."""
+VERSION = 3
+"""Each field that an earlier version lacks has a default."""
 MAX_MIB = 512
 
 
@@ -105,6 +105,15 @@ class Graph:
 
 
 @dataclass
+class EagerModule:
+    """A module that ran outside XLA, for about so long."""
+
+    name: str
+    source: str
+    seconds: float
+
+
+@dataclass
 class Report:
     complete: bool
     """False if the process died, and this is what it had saved by then."""
@@ -118,6 +127,11 @@ class Report:
     exit_status: int = 0
     other_seconds: float = 0.0
     """Spent by Dynamo on frames that gave no graph."""
+    seconds: float | None = None
+    """That the whole program took."""
+    eager_modules: list[EagerModule] = field(default_factory=list)
+    to_paste: dict[str, str] = field(default_factory=dict)
+    """What would spare compilations, by function. The one that spent the most comes first."""
 
 
 def dumps(report: Report) -> bytes:

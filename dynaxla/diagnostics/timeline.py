@@ -1,10 +1,12 @@
 """A report's compilations in order, and its totals."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from dynaxla.diagnostics import text
-from dynaxla.diagnostics.report import Report
+from dynaxla.diagnostics.report import Executable, Graph, Report
 
 
 @dataclass
@@ -27,6 +29,23 @@ class Compilation:
         return bool(self.trigger) and not self.is_warm_up
 
 
+def _elapsed(works: Iterable[Graph | Executable]) -> float:
+    """While at least one of them was in progress: XLA also compiles beside the caller."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted((work.started, work.started + work.seconds) for work in works):
+        total, reached = total + max(end - max(start, reached), 0), max(reached, end)
+    return total
+
+
+def recompiling_seconds(report: Report) -> float:
+    works: list[Graph | Executable] = []
+    for graph in report.graphs:
+        is_repeat = bool(graph.trigger) and not graph.is_warm_up
+        works += [graph] * is_repeat
+        works += [e for e in graph.executables if not e.is_warm_up and (is_repeat or e.cause)]
+    return _elapsed(works)
+
+
 def compilations(report: Report) -> list[Compilation]:
     found = []
     # Of a series of advice on one function's buckets, the last has seen the largest sizes.
@@ -34,7 +53,7 @@ def compilations(report: Report) -> list[Compilation]:
     advice.sort(key=lambda pair: pair[0].started)
     last_advice = {function: e.remedy for e, function in advice if "'buckets'" in e.remedy}
     for graph in report.graphs:
-        cost = graph.seconds + sum(e.seconds for e in graph.executables if not e.cause)
+        cost = _elapsed([graph, *(e for e in graph.executables if not e.cause)])
         at = graph.started - report.started
         found.append(
             Compilation(
@@ -70,6 +89,7 @@ def totals(report: Report) -> dict[str, Any]:
         calls[fallback.op] = calls.get(fallback.op, 0) + fallback.calls
     timeline = compilations(report)
     segments = [segment for graph in report.graphs for segment in graph.segments]
+    spent = _elapsed([*report.graphs, *executables]) + report.other_seconds
     return {
         "exit_status": report.exit_status,
         "complete": report.complete,
@@ -79,10 +99,12 @@ def totals(report: Report) -> dict[str, Any]:
         "disk_hits": sum(executable.origin == "disk" for executable in executables),
         "executions": sum(executable.runs for executable in executables),
         "recompiles": sum(compilation.is_recompilation for compilation in timeline),
-        "compile_seconds": sum(each.seconds for each in timeline) + report.other_seconds,
+        "compile_seconds": min(spent, report.seconds or math.inf),
         "served_in_aten": sum(segment.served_in_aten for segment in segments),
         "served_by_larger_bucket": sum(segment.served_by_larger_bucket for segment in segments),
         "fallback_ops": fallbacks,
         "delegated_ops": delegated,
+        "eager_modules": [vars(module) for module in report.eager_modules],
+        "to_paste": report.to_paste,
         "note": text.why_xla_never_ran(report.graphs, report.failure),
     }

@@ -18,7 +18,6 @@ import torch
 from dynaxla.compat.operators import aten, operator_of
 from dynaxla.ir import layout, sizes
 from dynaxla.ir.analysis import Analysis
-from dynaxla.ir.inference import TypeInference
 from dynaxla.ir.patterns import Match, Pattern
 from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var, leaves, map_leaves
 
@@ -63,7 +62,10 @@ class Rewriter:
         self.anchor = None
 
     @functools.cached_property
-    def infer(self) -> TypeInference:
+    def infer(self) -> Callable[..., Any]:
+        # It imports Dynamo and sympy, which a plan from the cache does not need.
+        from dynaxla.ir.inference import TypeInference
+
         return TypeInference(self.plan.symbols)
 
     def add(self, node: Node) -> Node:

@@ -15,7 +15,6 @@ from transformers.cache_utils import Cache, DynamicCache, EncoderDecoderCache
 
 from dynaxla import targets
 from dynaxla.compat import hints
-from dynaxla.compat.symbolic import check
 from dynaxla.optimizing import kv_store
 from dynaxla.optimizing.compiled import Axes, Compiled, changing_axes
 from dynaxla.optimizing.kv_store import Store
@@ -45,11 +44,10 @@ class _StoredLayer(cache_utils.StaticLayer):
 
 def _stepping(eager: Callable[..., Any], keyword: str, mask: str) -> Callable[..., Any]:
     def step(keys: Any, values: Any, filled: Any, cross: Cache | None, kwargs: Any) -> Any:
+        # Comparing them leaves Dynamo one symbol for the batch, and one for the length.
         for buffer in (*keys, *values):
-            check(buffer.shape[0] == keys[0].shape[0])
-            check(buffer.shape[2] == keys[0].shape[2])
-        check(kwargs[mask].shape[0] == keys[0].shape[0])
-        check(kwargs[mask].shape[1] == keys[0].shape[2])
+            if (buffer.shape[0], buffer.shape[2]) != tuple(kwargs[mask].shape):
+                raise ValueError("the attention mask does not fit the cache")
         layers = [_StoredLayer(*pair, filled) for pair in zip(keys, values)]  # noqa: B905
         cache = Cache(layers=layers)  # type: ignore[arg-type]
         cache = cache if cross is None else EncoderDecoderCache(cache, cross)

@@ -29,9 +29,9 @@ class Forward:
         own = vars(module).get("forward")
         self._module, self._own = module, own._own if isinstance(own, Forward) else own
         self.eager = eager = self._own or type(module).forward.__get__(module)
-        # Trainer and `generate` read the parameters.
+        # Trainer and `generate` read the parameters, and torch.export the code's place.
         self.__signature__, self.__doc__ = inspect.signature(eager), eager.__doc__
-        self.__name__ = "forward"
+        self.__name__, self.__code__ = "forward", type(module).forward.__code__
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             return eager(*args, **kwargs)

@@ -29,7 +29,7 @@ def _row_major(type_: TensorType) -> TensorType:
     return dataclasses.replace(type_, order=tuple(range(len(type_.shape))))
 
 
-def _as_result(plan: Plan, output: Any) -> Any:
+def as_result(plan: Plan, output: Any) -> Any:
     """A copy, so that XLA itself returns even an output that is a view or an input."""
     if not isinstance(output, Var) or not isinstance(output.type, TensorType):
         return output
@@ -62,18 +62,24 @@ def _check_self_contained(plan: Plan, verb: str) -> None:
         )
 
 
-def plan_for(module: torch.fx.GraphModule, name: str, verb: str) -> Plan:
-    """A Plan whose segment takes and returns row-major tensors. Errors say "cannot `verb`"."""
+def imported(module: torch.fx.GraphModule, name: str) -> Plan:
+    """A Plan before its passes, which takes row-major tensors."""
     plan = import_graph(module, name)
     # The caller fixes every dtype and device, and these would pull their operands out of XLA.
     plan.graph.nodes = [
         n for n in plan.graph.nodes if n.op.packet != "aten._assert_tensor_metadata"
     ]
-    plan.graph.outputs = [_as_result(plan, output) for output in plan.graph.outputs]
-    plan.target = PORTABLE
     for var in (*plan.graph.inputs, *plan.constants):
         if isinstance(var.type, TensorType):
             var.type = _row_major(var.type)
+    return plan
+
+
+def plan_for(module: torch.fx.GraphModule, name: str, verb: str) -> Plan:
+    """A Plan whose segment takes and returns row-major tensors. Errors say "cannot `verb`"."""
+    plan = imported(module, name)
+    plan.graph.outputs = [as_result(plan, output) for output in plan.graph.outputs]
+    plan.target = PORTABLE
     try:
         pipeline.run(plan, Options(fallback="error"))
     except FallbackError as error:

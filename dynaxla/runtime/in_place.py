@@ -2,7 +2,7 @@
 
 What is kept is XLA's view of a range of addresses. It owns nothing, so the tensor can be freed,
 swapped or moved between calls; it is no copy, so it cannot go stale; and it is used only in a call
-that was given a tensor which fills just that range.
+that was given a tensor which starts there, and whose storage covers that range.
 """
 
 import ctypes
@@ -15,6 +15,7 @@ import torch
 from dynaxla.compat import xla
 from dynaxla.compat.tensors import address_of, are_like, has_memory
 from dynaxla.devices import Device, transfer
+from dynaxla.devices.transfer import BufferSpec
 from dynaxla.ir.plan import TensorType, Var
 from dynaxla.runtime.operands import Feed, Operand, Slots
 from dynaxla.runtime.weights.sharing import Sharing, note_slow
@@ -31,22 +32,30 @@ def is_fixed(var: Var) -> bool:
     return all(isinstance(dim, int) and dim > 0 for dim in var.type.shape)
 
 
+def can_view(spec: BufferSpec) -> bool:
+    """Whether a tensor of these sizes can be a buffer as it lies."""
+    is_whole = spec.shape == spec.extent and not spec.flat and not spec.dtype.is_complex
+    return 0 not in spec.shape and (is_whole or transfer.pads_only_at_end(spec))
+
+
 def _view_of(tensor: torch.Tensor, address: int, operand: Operand, device: Device) -> xla.Buffer:
     """None if XLA cannot read the tensor where it is."""
     spec = operand.spec
     if address % device.alignment or not has_memory(tensor) or tensor.is_neg():
         return None
     is_as_traced = tensor.dtype is spec.dtype and tensor.shape == spec.shape
-    if not is_as_traced or not (stored := tensor.permute(spec.order)).is_contiguous():
+    if not is_as_traced or not tensor.permute(spec.order).is_contiguous():
         return None
-    memory = (ctypes.c_char * tensor.nbytes).from_address(address)
-    buffer = device.put(torch.frombuffer(memory, dtype=spec.dtype).view(stored.shape))
+    memory = (ctypes.c_char * spec.nbytes).from_address(address)
+    stored = [spec.extent[axis] for axis in spec.order]
+    buffer = device.put(torch.frombuffer(memory, dtype=spec.dtype).view(stored))
     return buffer if buffer.unsafe_buffer_pointer() == address else None
 
 
 def input_feed(operand: Operand, device: Device) -> Feed:
-    """For one input of fixed size, which gets a view when it comes twice from one address."""
+    """For one input, which gets a view when it comes twice from one address."""
     position, index, to_xla = operand.position, operand.var.index, operand.to_xla
+    padded_bytes = operand.spec.nbytes if operand.spec.shape != operand.spec.extent else 0
     last_address = 0
     # Replaced as one tuple, so that no thread pairs a view with the wrong address.
     kept: tuple[int, Callable[..., bool], xla.Buffer] = (-1, bool, None)
@@ -56,14 +65,15 @@ def input_feed(operand: Operand, device: Device) -> Feed:
         tensor = slots[index]
         try:
             storage, address = _storage_of(tensor), address_of(tensor)
+            if padded_bytes and (tensor.storage_offset() or storage.nbytes() < padded_bytes):
+                address = 0
         except RuntimeError:
             storage, address = None, 0
         kept_address, fits, view = kept
         if address != kept_address or not fits(tensor):
             is_back, last_address = address and address == last_address, address
-            if (
-                view := _view_of(tensor, address, operand, device) if is_back else None
-            ) is not None:
+            view = _view_of(tensor, address, operand, device) if is_back else None
+            if view is not None:
                 kept = address, are_like(tensor), view
         # Holding the storage keeps the memory, unless another thread has just set `data`.
         is_held = view is not None and _storage_of(tensor) is storage

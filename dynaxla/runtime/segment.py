@@ -100,6 +100,11 @@ class SegmentRunner:
         threads, unguarded = self._key([], [])
         return Request(values, threads, self.target.settings(self.settings, unguarded), slowdown)
 
+    def request_for(self, slots: Slots, slowdown: float) -> Request:
+        if self.shardings:
+            self.settings = self.shardings.follow(self.settings, slots)
+        return self.request(self.values(slots), slowdown)
+
     def _run_anew(self, slots: Slots, slowdown: float = 0.0) -> None:
         """Ask the compiler, whatever it answered for these sizes before."""
         values = self.values(slots)
@@ -174,7 +179,7 @@ class SegmentRunner:
 
         splits = self.shardings.of_buffers(variant) if self.shardings else None
         has_fixed_feeds = device in self._fixed_feeds
-        transfers, operands = [], []
+        transfers, operands, own_feeds = [], [], []
         for position, var in enumerate(segment.inputs):
             if not isinstance(var.type, TensorType):
                 to_xla = transfer.numbers_to_xla(NUMBER_TYPES[var.type], device)
@@ -189,6 +194,8 @@ class SegmentRunner:
             to_xla = transfer.to_xla(spec, device)
             if is_fixed or device.is_remote:
                 operands.append(Operand(position, var, spec, to_xla))
+            elif device.alignment and in_place.can_view(spec):
+                own_feeds.append(in_place.input_feed(Operand(position, var, spec, to_xla), device))
             else:
                 transfers.append((position, var.index, to_xla))
         outputs = [transfer.from_xla(spec_of(var), device) for var in segment.outputs]
@@ -197,7 +204,7 @@ class SegmentRunner:
         names = operand_symbols(segment.symbols, variant.sizing)
         return _Call(
             executable,
-            self._feeds(device, operands),
+            [*self._feeds(device, operands), *own_feeds],
             transfers,
             [segment.symbols[name].var.index for name in names],
             transfer.numbers_to_xla(torch.int64, device),

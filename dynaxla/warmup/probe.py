@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from dynaxla.compiler import records
-from dynaxla.compiler.records import GraphRecord, PlanRecord
+from dynaxla.compiler.records import GraphRecord, PlanRecord, Variant
+from dynaxla.compiler.service import Request, SegmentCompiler
 from dynaxla.runtime import hooks
 from dynaxla.runtime.aten import Slots, Step
 from dynaxla.runtime.hooks import Stage, Subject
@@ -25,26 +26,28 @@ class Visit(NamedTuple):
     """Whether a run with other values would find all its executables."""
 
 
+Mode = Literal["trace", "plan", "run"]
+"""The first two run in ATen. The second notes the executables that the call would need."""
+Needs = defaultdict[SegmentCompiler, dict[Variant, Request]]
+
 _current: ContextVar["Probe | None"] = ContextVar("probe", default=None)
 
 
 class Probe:
-    def __init__(self, compiles: bool, slowdown: float) -> None:
-        self.compiles = compiles
-        """If not, the call is only to make Dynamo trace, and runs in ATen."""
+    def __init__(self, mode: Mode, slowdown: float, needs: Needs) -> None:
+        self.mode, self.needs = mode, needs
         self.slowdown = slowdown
         """An executable that is at most this much slower than the work needs is good enough."""
         self.visits: list[Visit] = []
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        token, expecting = _current.set(self), records.are_expected.set(True)
+        token = _current.set(self)
         try:
             with hooks.installed(self._hook):
                 yield
         finally:
             _current.reset(token)
-            records.are_expected.reset(expecting)
 
     def _hook(self, subject: Subject, stages: list[Stage]) -> list[Stage]:
         # Other threads go on serving.
@@ -74,18 +77,24 @@ class Probe:
 
     def _step(self, runner: SegmentRunner, _: Step) -> Step:
         def run(slots: Slots) -> None:
-            if self.compiles:
+            if self.mode == "run":
                 runner.run(slots, self.slowdown)
-            else:
-                runner.compiler.observe(runner.values(slots))
-                runner.replay(slots)
+                return
+            runner.compiler.observe(runner.values(slots))
+            if self.mode == "plan":
+                request, own = runner.request_for(slots, self.slowdown), self.needs[runner.compiler]
+                if variant := runner.compiler.lacks(request, own):
+                    own[variant] = request
+            runner.replay(slots)
 
         return run
 
     def _ready(self, runners: list[SegmentRunner], values: dict[str, int]) -> bool:
         """As far as these sizes tell."""
-        return all(
-            runner.compiler.has_ready(runner.request(values, self.slowdown))
+        return not any(
+            runner.compiler.lacks(
+                runner.request(values, self.slowdown), self.needs[runner.compiler]
+            )
             for runner in runners
             if values.keys() >= set(runner.compiler.segment.sizing)
         )

@@ -49,7 +49,7 @@ def test_a_bundle_of_version_1_with_infinity_still_runs(tmp_path):
     path = VERSION_1.with_name("version-1-infinity")
     assert "-Infinity" in (path / "signature.json").read_text()
     dynaxla.load(path).save(tmp_path)
-    assert strictly_read(tmp_path)["version"] == 2
+    assert strictly_read(tmp_path)["version"] == 3
     x = torch.randn(3)
     for bundle in map(dynaxla.load, (path, tmp_path)):
         torch.testing.assert_close(bundle(x, -math.inf), (x * 2, math.inf))
@@ -75,7 +75,7 @@ def test_a_signature_is_json_whatever_its_constants(folder, tmp_path):
     exported = dynaxla.export(fill, (x, -math.inf, math.nan))
     json.dumps(exported.signature, allow_nan=False)
     exported.save(tmp_path / "new")
-    assert strictly_read(tmp_path / "new")["version"] == 2
+    assert strictly_read(tmp_path / "new")["version"] == 3
     for bundle in (exported, dynaxla.load(tmp_path / "new")):
         *got, text = bundle(x, -math.inf, math.nan)
         torch.testing.assert_close(got, fill(x, -math.inf, math.nan)[:3], equal_nan=True)
@@ -85,7 +85,7 @@ def test_a_signature_is_json_whatever_its_constants(folder, tmp_path):
         with pytest.raises(dynaxla.DynaxlaError, match="missing was fixed at nan"):
             bundle(x, -math.inf, 0.0)
     dynaxla.load(folder).save(folder)
-    assert strictly_read(folder)["version"] == 2
+    assert strictly_read(folder)["version"] == 3
 
 
 @pytest.mark.parametrize("depth", [256, 900, 100_000])
@@ -131,7 +131,7 @@ def test_any_damage_is_reported(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "format version 3, .* install a newer dynaxla"),
+        ({"version": 4}, "format version 4, .* install a newer dynaxla"),
         ({"sizes": {}}, "signature.json does not match its checksum"),
         ({"format": "other"}, "is not a bundle"),
     ],

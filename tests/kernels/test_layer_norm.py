@@ -63,4 +63,10 @@ def test_padded_and_transposed_rows_keep_their_nan():
 
 def test_gradients():
     arguments = torch.randn(4, 32, 128), torch.randn(128), torch.randn(128)
-    check(lambda x, *affine: F.layer_norm(x, [128], *affine), *arguments, grad=True, atol=1e-4, rtol=1e-5)
+    check(
+        lambda x, *affine: F.layer_norm(x, [128], *affine),
+        *arguments,
+        grad=True,
+        atol=1e-4,
+        rtol=1e-5,
+    )

@@ -56,8 +56,8 @@ def _new_row_apart(cache: Value) -> tuple[Value, Value, Value | int]:
     """Or else XLA would copy a static cache, to write one row into it."""
     if not (found := writes.without_row(cache, 2)):
         return cache, hlo.constant(0, hlo.f32), -1
-    before, position = found
-    return before, hlo.narrow(cache, 2, position, 1), position
+    before, position, row = found
+    return before, row, position
 
 
 class _Call:

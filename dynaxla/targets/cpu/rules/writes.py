@@ -7,7 +7,8 @@ write becomes part of each loop that reads the result.
 from typing import Any
 
 from dynaxla import hlo
-from dynaxla.hlo import Value
+from dynaxla.hlo import Value, static
+from dynaxla.hlo.shapes import is_spread
 from dynaxla.ir import sizes
 from dynaxla.lowering.arguments import aten
 from dynaxla.lowering.rules.indexing import Indices, checked, rows_of
@@ -23,8 +24,8 @@ def _with_row(x: Value, axis: int, index: Value, row: Value) -> Value:
     return hlo.where(hlo.eq(hlo.iota(x.shape, axis), hlo.reshape(index, [])), row, x)
 
 
-def without_row(x: Value, axis: int) -> tuple[Value, Value] | None:
-    """If `x` is such a selection along `axis`: the value before the write, and the row's index."""
+def without_row(x: Value, axis: int) -> tuple[Value, Value, Value] | None:
+    """If `x` is such a selection along `axis`: the value before the write, the index, the row."""
     if x.op.name != "select" or (test := x.op.operands[0].op).name != "compare":
         return None
     positions, index = (operand.op for operand in test.operands)
@@ -36,7 +37,15 @@ def without_row(x: Value, axis: int) -> tuple[Value, Value] | None:
         and positions.operands[0].extent == (x.extent[axis],)
         and index.attributes.get("broadcast_dimensions") == ()
     )
-    return (x.op.operands[2].labelled(x.shape), index.operands[0]) if is_row else None
+    if not is_row:
+        return None
+    _, new, before = (operand.labelled(x.shape) for operand in x.op.operands)
+    if is_spread(new, axis):
+        shape, dims = hlo.replaced(x.shape, axis, 1), new.op.attributes["broadcast_dimensions"]
+        row = static.broadcast(new.op.operands[0], shape, dims)
+    else:
+        row = hlo.narrow(new, axis, index.operands[0], 1)
+    return before.labelled(x.shape), index.operands[0], row
 
 
 @rule(aten.index_copy.default, target="cpu")
