@@ -49,8 +49,7 @@ fuzz: $(READY)
 
 # The plugin is 400 MB, so it gets a folder of its own. XLA also needs ptxas and libdevice.
 CUDA_PLUGIN := $(abspath .venv-cuda-plugin)
-WITH_PLUGIN := PYTHONPATH=$(CUDA_PLUGIN) JAX_PLATFORMS=cpu \
-	XLA_FLAGS="--xla_gpu_cuda_data_dir=$(CUDA_PLUGIN)/nvidia/cu13 $(XLA_FLAGS)"
+WITH_PLUGIN := PYTHONPATH=$(CUDA_PLUGIN) JAX_PLATFORMS=cpu
 
 check-cuda: $(CUDA_PLUGIN)/.ready
 	$(WITH_PLUGIN) $(BIN)/python -m pytest tests/devices/test_h100.py tests/devices/test_preview.py

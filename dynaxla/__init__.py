@@ -30,6 +30,7 @@ __all__ = [
     "FallbackError",
     "OptionError",
     "VerificationError",
+    "device",
     "empty_cache",
     "explain",
     "export",
@@ -40,6 +41,7 @@ __all__ = [
     "profile",
     "register_lowering",
     "reset_stats",
+    "shard",
     "stats",
     "to_jax",
     "wait",
@@ -47,6 +49,7 @@ __all__ = [
 ]
 
 _NEED_TORCH = {
+    "device": "dynaxla.torch_device.registration",
     "empty_cache": "dynaxla.devices",
     "explain": "dynaxla.diagnostics.explain",
     "export": "dynaxla.bundles.exporting",
@@ -56,6 +59,7 @@ _NEED_TORCH = {
     "preview": "dynaxla.diagnostics.preview",
     "profile": "dynaxla.diagnostics.profile",
     "register_lowering": "dynaxla.interop.user_rules",
+    "shard": "dynaxla.torch_device.sharding",
     "to_jax": "dynaxla.interop.torch_in_jax",
     "wait": "dynaxla.compiler.background",
 }

@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 
 # First, so that a private name that torch has moved gets an error that says so.
 from dynaxla.compat import required  # noqa: F401
 
 # isort: split
-from dynaxla import events
+from dynaxla import events, targets
 from dynaxla.cache import keys
 from dynaxla.compat import (
     aot,
@@ -68,13 +69,18 @@ def dynaxla(
     resolved = resolve(options, mode)
     functionalize = aliasing.prepare_writes(module, resolved.functionalize)
     resolved = dataclasses.replace(resolved, functionalize=functionalize)
+    homes = {str(x.device) for x in example_inputs if isinstance(x, torch.Tensor)}
+    resident = [targets.RESIDENT[home] for home in homes & targets.RESIDENT.keys()]
+    if resident:
+        # It learns of changed weights from their memory.
+        resolved = dataclasses.replace(resolved, freeze=False)
     frame = dynamo.current_frame()
     graph = GraphRecord(frame, resolved, dynamo.recompile_reason(), dynamo.break_after(module))
     recompiles.note_circumstances(graph)
     log.debug("received %s (%s:%d) from Dynamo", frame.name, frame.file, frame.line)
 
     with_views = retyped_views.take_out(module)
-    frontend.rewrite_dynamo_graph(module, resolved)
+    frontend.rewrite_dynamo_graph(module, resolved, any(target.mesh for target in resident))
     names = dynamo.input_names(module)
     if resolved.shard:
         names = shard_globs.checked_names(module, names, resolved)
@@ -125,6 +131,7 @@ class _Planner:
         lines = list(map(user_line, aliasing.all_nodes(module)))
         options = self.graph.options.affecting_code()
         code = [keys.SOURCE, sorted(table.fingerprints().items()), self.settings]
+        code += [(home, target.name) for home, target in targets.RESIDENT.items()]
         return repr([*code, options, self.graph.frame.name, self.input_names, lines])
 
     def adjust_split(self, forward: GraphModule, backward: GraphModule, returned: int) -> None:

@@ -24,10 +24,12 @@ class Stats:
     executions: int = 0
     """Runs of an XLA segment."""
     uploaded_bytes: int = 0
-    """Copied to the devices that the options `device` and `mesh` name, weights included."""
+    """Copied to a `dynaxla.device`, or to one that the options name, weights included."""
     downloaded_bytes: int = 0
     weight_uploads: int = 0
     """Times that a parameter or buffer was copied there."""
+    device_bytes: int = 0
+    """What this process's tensors hold now on the devices of `dynaxla.device`. No reset zeroes it."""
     fallback_ops: dict[str, int] = field(default_factory=dict)
     """Calls that ran in ATen, by op. Views, host steps, seeds and write-backs do not count."""
     delegated_ops: dict[str, int] = field(default_factory=dict)
@@ -43,6 +45,9 @@ class Stats:
 
 listeners: list[Callable[[Any], None]] = []
 """Each is called with the record of a new graph, and again after each of its executables."""
+
+gauges: dict[str, Callable[[], int]] = {}
+"""The fields of `Stats` that are measured when they are asked for."""
 
 last_failure = ""
 """The error of the latest graph that was received and could not be planned."""
@@ -77,7 +82,7 @@ def stats() -> Stats:
     """Return a snapshot of the process-wide counters."""
     with _lock:
         fields: dict[str, Any] = {**_totals, **copy.deepcopy(_by_op)}
-    return Stats(**fields)
+    return Stats(**fields | {name: read() for name, read in gauges.items()})
 
 
 def reset_stats() -> None:

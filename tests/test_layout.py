@@ -27,7 +27,7 @@ LAYERS = [
     {"diagnostics"},
     {"portable"},
     {"backend", "warmup", "bundles"},
-    {"interop", "optimizing"},
+    {"interop", "optimizing", "torch_device"},
     {"cli"},
     {"__init__", "__main__"},
 ]

@@ -2,26 +2,22 @@
 
 import functools
 import os
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from dynaxla import devices, events, hlo, options, targets
+from dynaxla import devices, hlo, targets
 from dynaxla.bundles import arguments, native, store, trees
 from dynaxla.bundles.errors import BundleError
 from dynaxla.bundles.expressions import constant, evaluate
-from dynaxla.cache import entry, keys
-from dynaxla.cache.entry import Header
 from dynaxla.compat import xla
-from dynaxla.compiler import disk
+from dynaxla.compiler import standalone
 from dynaxla.compiler.executables import Executable
 from dynaxla.compiler.once import BuiltOnce
-from dynaxla.compiler.records import ExecutableRecord, Variant
+from dynaxla.compiler.records import Variant
 from dynaxla.devices import Device, forks, transfer
 from dynaxla.devices.transfer import BufferSpec
-from dynaxla.errors import CompilationError
 from dynaxla.ir.plan import Sizing
 from dynaxla.kernels.float_mode import is_flushing
 from dynaxla.lowering.table import PORTABLE
@@ -141,36 +137,15 @@ class Bundle:
         return self._executables.run((program["file"], device), build, buffers, outputs)
 
     def _compile(self, program: Mapping[str, Any], device: Device, threads: int) -> Executable:
-        file, variant = program["file"], Variant(Sizing(), threads, Settings())
-        code, flags = self._programs[file], _TARGET.flags(variant.settings)
-
-        def compile_() -> xla.LoadedExecutable:
-            try:
-                loaded = device.compile(code, flags)
-            except Exception as error:
-                raise CompilationError(f"XLA could not compile {file}\n{error}") from error
-            events.count("xla_compiles")
-            return loaded
-
-        if disk.is_on(options.resolve()):
-            machine = device.key_parts() | {
-                "threads": str(threads),
-                "first": str(device.first_calls),
-            }
-            parts = {
-                "graph": keys.digest(code),
-                **keys.environment(variant.settings, machine, flags),
-            }
-            key, start = entry.key_of(parts), time.time()
-            loaded, _, _ = disk.current().load_executable(key, device, flags)
-            if loaded is None:
-                loaded = compile_()
-                header = Header(self.signature["name"], file, parts, [], start, time.time() - start)
-                disk.current().save_executable(key, header, device, loaded)
-        else:
-            loaded = compile_()
-        checks = tuple(hlo.Check(c["error"], c["message"], "") for c in program["checks"])
-        return Executable(self.signature["name"], device, loaded, checks, ExecutableRecord(variant))
+        variant = Variant(Sizing(), threads, Settings(flushes_denormals=is_flushing()))
+        name, code = (
+            f"{self.signature['name']} ({program['file']})",
+            self._programs[program["file"]],
+        )
+        checks = [hlo.Check(c["error"], c["message"], "") for c in program["checks"]]
+        return standalone.build(
+            name, code, checks, device, variant, _TARGET.flags(variant.settings)
+        )
 
 
 def load(path: str | os.PathLike[str]) -> Bundle:

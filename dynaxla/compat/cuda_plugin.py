@@ -1,5 +1,6 @@
 """JAX's CUDA plugin: its client, its libraries' versions, and compiling without a GPU."""
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -10,6 +11,7 @@ from typing import Any
 from dynaxla.compat import pjrt, xla
 
 # Only now: XLA prints a start-up log unless `xla` has been imported first.
+import jax  # isort: skip
 from jaxlib import _jax, xla_client  # isort: skip
 
 _PLATFORM = "cuda"
@@ -40,12 +42,9 @@ def client_options() -> dict[str, Any]:
 
 
 def make_client(options: Mapping[str, Any]) -> xla.Client:
-    """JAX's own, if it has one, for the plugin keeps one pool of memory in a process."""
-    from jax._src import xla_bridge
-
-    return xla_bridge._backends.get(_PLATFORM) or xla_client.make_c_api_client(
-        _PLATFORM, dict(options)
-    )
+    make = functools.partial(xla_client.make_c_api_client, _PLATFORM, dict(options))
+    # Over several hosts, JAX's own way also connects the client to the coordinator.
+    return pjrt.client_of(_PLATFORM, None if jax.distributed.is_initialized() else make)
 
 
 def library_versions() -> dict[str, str]:

@@ -57,11 +57,17 @@ class Parameter:
     default: Any
     is_operand: bool
     """A tensor or a Scalar, as opposed to a flag, a size or a name."""
+    is_size: bool = False
+    """One or more SymInts."""
 
     @property
     def is_range_checked(self) -> bool:
         """Eager may refuse a number that overflows the dtype. The main operands just wrap."""
         return self.is_operand and self.name not in ("self", "other")
+
+
+def _holds_sizes(type_: Any) -> bool:
+    return type_.kind() == "SymIntType" or any(map(_holds_sizes, type_.containedTypes()))
 
 
 class Operator:
@@ -89,6 +95,7 @@ class Operator:
                 a.kwarg_only,
                 a.default_value,
                 str(a.type) in ("Tensor", "number", "Optional[Tensor]", "Optional[number]"),
+                _holds_sizes(a.real_type),
             )
             for a in arguments
         ]

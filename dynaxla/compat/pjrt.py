@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,10 +15,20 @@ Axes = tuple[tuple[str, int], ...]
 """A mesh's names and sizes."""
 Sharding = tuple[tuple[str, ...], ...]
 """For each leading axis of an array, the mesh's axes over which it is split."""
+Box = tuple[range, ...]
+"""A part of an array."""
 
 
 def device_count(axes: Axes) -> int:
     return math.prod(size for _, size in axes)
+
+
+def trimmed(sharding: Iterable[tuple[str, ...]]) -> Sharding:
+    """Without the last axes that are whole, so that equal shardings compare equal."""
+    axes = list(sharding)
+    while axes and not axes[-1]:
+        axes.pop()
+    return tuple(axes)
 
 
 def platforms() -> list[str]:
@@ -35,11 +45,31 @@ def has_libtpu() -> bool:
     return xla_bridge.get_tpu_library_path() is not None
 
 
-def make_client(platform: str) -> Any:
-    """JAX's own, if it has one: a TPU belongs to one client."""
+def client_of(platform: str, make: Callable[[], Any] | None = None) -> Any:
+    """The process's one client: JAX's own if it has one, or else one that JAX will take over.
+
+    A TPU belongs to one client, and a GPU's plugin keeps one pool of memory.
+    """
     from jax._src import xla_bridge
 
-    return xla_bridge._backends.get(platform) or xla_bridge._init_backend(platform)
+    with xla_bridge._backend_lock:
+        if platform in xla_bridge._backends:
+            return xla_bridge._backends[platform]
+        known = xla_bridge._backend_factories[platform]
+        if not isinstance(known.factory, _Shared):
+            shared = _Shared(make() if make else xla_bridge._init_backend(platform))
+            known = xla_bridge._backend_factories[platform] = dataclasses.replace(
+                known, factory=shared
+            )
+        return known.factory()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shared:
+    client: Any
+
+    def __call__(self) -> Any:
+        return self.client
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +86,11 @@ class Mesh:
     @property
     def device_kind(self) -> str:
         return self.devices[0].device_kind
+
+    @functools.cached_property
+    def local(self) -> list[Any]:
+        """The devices of this process."""
+        return [d for d in self.devices if d.process_index == self.client.process_index()]
 
     @functools.cached_property
     def in_jax(self) -> jax.sharding.Mesh:
@@ -78,18 +113,48 @@ class Placement:
     """Where the parts of an array go."""
 
     def __init__(self, mesh: Mesh, sharding: Sharding) -> None:
-        self._devices = list(mesh.devices)
+        self._devices = mesh.local
         self._sharding = NamedSharding(mesh.in_jax, PartitionSpec(*(a or None for a in sharding)))
 
-    def upload(self, array: np.ndarray) -> tuple[Any, int]:
-        """A copy, complete when this returns, and the bytes that were moved."""
-        indices: Any = self._sharding.devices_indices_map(array.shape)
-        parts = [np.asarray(array[(*indices[d], ...)], order="C") for d in self._devices]
+    def boxes(self, shape: tuple[int, ...]) -> list[Box]:
+        """The part of each of this process's devices."""
+        indices: Any = self._sharding.devices_indices_map(shape)
+        pairs = (zip(indices[device], shape, strict=True) for device in self._devices)
+        return [tuple(range(*index.indices(n)) for index, n in own) for own in pairs]
+
+    def upload(self, shape: tuple[int, ...], parts: Sequence[Any]) -> Any:
+        """From a NumPy array, or a part that is there already, for each of `boxes`."""
         # One by one, for jaxlib fails on a batch in which only some parts are equal.
-        copies = list(map(_copy_to, self._devices, parts))
-        whole = jax.core.ShapedArray(array.shape, array.dtype)
+        pairs = zip(self._devices, parts, strict=True)
+        copies = [_copy_to(*pair) if isinstance(pair[1], np.ndarray) else pair[1] for pair in pairs]
+        whole = jax.core.ShapedArray(shape, parts[0].dtype)
         uploaded = xla_client.ArrayImpl(whole, self._sharding, copies, True, _skip_checks=True)
-        return uploaded.block_until_ready(), sum(part.nbytes for part in parts)
+        return uploaded.block_until_ready()
+
+
+def parts_of(array: Any) -> list[tuple[Box, Any]]:
+    """On each of this process's devices, in the mesh's order."""
+    if len(parts := array._arrays) == 1 and parts[0].shape == array.shape:
+        return [(tuple(map(range, array.shape)), parts[0])]
+    indices = array.sharding.devices_indices_map(array.shape)
+    pairs = (zip(indices[part.device], array.shape, strict=True) for part in parts)
+    return [(tuple(range(*i.indices(n)) for i, n in own), part) for own, part in zip(pairs, parts)]  # noqa: B905
+
+
+@functools.cache
+def _named(sharding: Any) -> Sharding | None:
+    if not isinstance(sharding, NamedSharding):
+        return None
+    return trimmed((a,) if isinstance(a, str) else tuple(a or ()) for a in sharding.spec)
+
+
+def sharding_of(array: Any) -> Sharding | None:
+    """None if it is split over a part of one of the mesh's axes, which has no name."""
+    return _named(array.sharding)
+
+
+def replicated(array: Any, mesh: Mesh) -> Any:
+    return jax.device_put(array, NamedSharding(mesh.in_jax, PartitionSpec()))
 
 
 def _copy_to(device: Any, array: np.ndarray) -> Any:
@@ -105,64 +170,65 @@ def _copy_to(device: Any, array: np.ndarray) -> Any:
     )
 
 
-class Layout(NamedTuple):
-    """How XLA has chosen to split a result."""
-
-    shape: tuple[int, ...]
-    places: dict[int, Any]
-    """Where each distinct part belongs, by the position of a device that has it."""
-    sharding: Sharding
-
-
-class Result(NamedTuple):
-    parts: Sequence[Any]
-    layout: Layout
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.parts[0].dtype
-
-    def download(self, into: np.ndarray) -> None:
-        for position, place in self.layout.places.items():
-            into[(*place, ...)] = np.asarray(self.parts[position])
-
-
-def _layout(mesh: Mesh, proto: Any, part_shape: tuple[int, ...]) -> Layout:
+def _result_type(mesh: Mesh, proto: Any, part: Any) -> tuple[Any, Any]:
+    """The whole of which `part` is on one device, and how XLA has chosen to split it."""
     from jax._src import sharding_impls
 
     split = proto and xla_client.HloSharding.from_proto(proto)
-    if not split or not split.is_tiled():
-        return Layout(part_shape, {0: ()}, ())
-    counts = split.tile_assignment_dimensions()
-    shape = tuple(n * count for n, count in zip(part_shape, counts, strict=False))
-    replicas, places = math.prod(counts[len(shape) :]), {}
-    for tile, position in enumerate(list(split.tile_assignment_devices())[::replicas]):
-        index = np.unravel_index(tile, counts[: len(shape)])
-        pairs = zip(index, part_shape, strict=True)
-        places[position] = tuple(slice(i * n, (i + 1) * n) for i, n in pairs)
-    try:
-        [spec] = sharding_impls.parse_flatten_op_sharding(split, mesh.in_jax)
-    except Exception:
-        # It is split over a part of one of the mesh's axes, which has no name.
-        return Layout(shape, places, ())
-    return Layout(shape, places, tuple((a,) if isinstance(a, str) else a or () for a in spec))
+    shape, spec = tuple(part.shape), PartitionSpec()
+    if split and split.is_tiled():
+        shape = tuple(
+            n * k for n, k in zip(shape, split.tile_assignment_dimensions(), strict=False)
+        )
+        try:
+            [spec] = sharding_impls.parse_flatten_op_sharding(split, mesh.in_jax)
+        except Exception:
+            unnamed = sharding_impls.GSPMDSharding(mesh.devices, split)
+            return jax.core.ShapedArray(shape, part.dtype), unnamed
+    return jax.core.ShapedArray(shape, part.dtype), NamedSharding(mesh.in_jax, spec)
 
 
 class MeshExecutable:
-    """A loaded executable whose results are `Result`."""
+    """A loaded executable whose results are whole arrays, as its arguments are."""
 
     def __init__(self, loaded: Any, mesh: Mesh) -> None:
         self.loaded = loaded
         self._mesh = mesh
-        self._layouts: list[Layout] | None = None
+        self._types: list[tuple[Any, Any]] | None = None
 
-    def execute(self, buffers: list[Any]) -> list[Result]:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loaded, name)
+
+    def _result_types(self, parts: Sequence[Any]) -> list[tuple[Any, Any]]:
+        is_split = len(self._mesh.devices) > 1
+        protos = (is_split and self.loaded.get_output_shardings()) or [None] * len(parts)
+        return list(map(functools.partial(_result_type, self._mesh), protos, parts))
+
+    def execute(self, buffers: list[Any]) -> list[Any]:
         results = self.loaded.execute_sharded(buffers).disassemble_into_single_device_arrays()
-        if self._layouts is None:
-            is_split = len(self._mesh.devices) > 1
-            protos = (is_split and self.loaded.get_output_shardings()) or [None] * len(results)
-            self._layouts = [
-                _layout(self._mesh, proto, parts[0].shape)
-                for proto, parts in zip(protos, results, strict=False)
-            ]
-        return list(map(Result, results, self._layouts))
+        if self._types is None:
+            self._types = self._result_types([parts[0] for parts in results])
+        return [
+            xla_client.ArrayImpl(whole, sharding, parts, True, _skip_checks=True)
+            for (whole, sharding), parts in zip(self._types, results, strict=True)
+        ]
+
+    def outline(self) -> list[jax.ShapeDtypeStruct]:
+        """The types of its results, without running it."""
+        proto = self.loaded.hlo_modules()[0].as_serialized_hlo_module_proto()
+        whole = xla_client.XlaComputation(proto).program_shape().result_shape()
+        shapes = whole.tuple_shapes() if whole.is_tuple() else [whole]
+        parts = [jax.ShapeDtypeStruct(each.dimensions(), each.numpy_dtype()) for each in shapes]
+        types = self._result_types(parts)
+        return [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=split) for t, split in types]
+
+
+def outline(mesh: Mesh, shape: Sequence[int], dtype: Any, sharding: Sharding) -> Any:
+    """Stands for an array, and has no values."""
+    split = NamedSharding(mesh.in_jax, PartitionSpec(*(a or None for a in sharding)))
+    return jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=split)
+
+
+def part_bytes(array: Any) -> int:
+    """On each of its devices."""
+    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize

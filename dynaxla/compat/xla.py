@@ -11,6 +11,7 @@ from dynaxla.compat import quiet_jax  # noqa: F401
 # isort: split
 import numpy as np
 import torch
+from jax._src import lib
 from jaxlib import _jax, xla_client
 
 from dynaxla.compat.affinity import on_all_places
@@ -23,6 +24,8 @@ LoadedExecutable = Any
 ResultMaker = Any
 
 _LLVM_OPTIONS = "xla_backend_extra_options"
+AS_TUPLE = "parameter_is_tupled_arguments"
+"""A compile option that may stand among the flags."""
 
 buffer_from_dlpack = _jax.dlpack_managed_tensor_to_buffer
 buffer_to_dlpack = _jax.buffer_to_dlpack_managed_tensor
@@ -55,13 +58,17 @@ def freed_when_dropped(exported: torch.Tensor) -> torch.Tensor:
     return flat.as_strided_(exported.shape, exported.stride())
 
 
-def make_cpu_client(threads: int, devices: int = 1, asynchronous: bool = False) -> Client:
+def make_cpu_client(
+    threads: int, devices: int = 1, asynchronous: bool = False, **hosts: Any
+) -> Client:
     """A client of our own, which JAX's backend and settings never touch."""
     # XLA takes a thread count from nowhere else. `os.environ`, which others read, does not change.
     os.putenv("PJRT_NPROC", str(threads))
     try:
         with on_all_places():
-            return xla_client.make_cpu_client(asynchronous=asynchronous, num_devices=devices)
+            return xla_client.make_cpu_client(
+                asynchronous=asynchronous, num_devices=devices, **hosts
+            )
     finally:
         if (given := os.environ.get("PJRT_NPROC")) is None:
             os.unsetenv("PJRT_NPROC")
@@ -91,7 +98,13 @@ def compile_options(device: Device, flags: Mapping[str, Any]) -> Any:
     options = xla_client.CompileOptions()
     if _LLVM_OPTIONS in flags:
         options = _with_llvm_options(options, flags[_LLVM_OPTIONS])
-    options.env_option_overrides = [item for item in flags.items() if item[0] != _LLVM_OPTIONS]
+    options.env_option_overrides = [
+        f for f in flags.items() if f[0] not in (_LLVM_OPTIONS, AS_TUPLE)
+    ]
+    options.parameter_is_tupled_arguments = flags.get(AS_TUPLE, False)
+    if lib.cuda_path and "xla_gpu_cuda_data_dir" not in os.environ.get("XLA_FLAGS", ""):
+        # pip's toolkit, as in JAX. XLA would look for ptxas and libdevice only in the system's.
+        options.executable_build_options.debug_options.xla_gpu_cuda_data_dir = lib.cuda_path
     if isinstance(device, Mesh):
         device.configure(options)
     elif device.id:
@@ -130,6 +143,8 @@ def execute(
     if makers:
         return loaded.execute_sharded(buffers).consume_with_handlers(makers)
     results = loaded.execute(buffers)
+    if isinstance(loaded, MeshExecutable):
+        return results
     with contextlib.suppress(AttributeError, TypeError):
         makers[:] = [_jax.array_result_handler(r.aval, r.sharding, True, True) for r in results]
     return results

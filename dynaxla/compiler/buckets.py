@@ -125,9 +125,8 @@ class Ladder:
         is_safe = self._without_dear_divisors(capacities, values) == capacities
         return Sizing(tight.exact, tuple(capacities.items())) if is_safe else tight
 
-    def is_stated(self, values: Values) -> bool:
-        """Whether the user has said which buckets these sizes take."""
-        return all(self._stated(name, value) for name, value in values.items())
+    def is_as_stated(self, values: Values, sizing: Sizing) -> bool:
+        return _respects(sizing, {name: self._stated(name, n) for name, n in values.items()})
 
     def beats_aten(self, values: Values, sizing: Sizing) -> bool:
         budget = _STAND_IN_SLOWDOWN * self.seconds(values) + _STAND_IN_SECONDS

@@ -44,6 +44,8 @@ class ExecutableBuilder:
 
     def _flags(self, variant: Variant) -> dict[str, Any]:
         foreign = self.target.foreign_flags if self._has_foreign_rules else {}
+        # The last argument holds the sizes.
+        foreign = foreign | self.target.flags_for_arguments(len(self.segment.inputs) + 1)
         return self.target.flags(variant.settings) | foreign | dict(self.options.xla_flags)
 
     def build(self, variant: Variant) -> Executable:

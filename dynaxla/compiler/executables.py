@@ -52,21 +52,26 @@ class Executable:
     mappings: int = 0
     last_used: int = dataclasses.field(default_factory=_clock.__next__)
 
-    def run(self, buffers: list[xla.Buffer], outputs: Sequence[FromXla]) -> list[torch.Tensor]:
-        """Execute, raise for a failed check, and make a tensor of each output's buffer."""
+    def launch(self, buffers: list[xla.Buffer]) -> list[xla.Buffer]:
+        """Execute. The results may still be pending, and their last may tell of a failed check."""
         if (loaded := self.loaded) is None:
             raise Unloaded
         self.last_used = next(_clock)
+        results = self.device.execute(loaded, buffers, self.history)
+        if self.record:
+            self.record.runs += 1
+            events.count("executions")
+        return results
+
+    def run(self, buffers: list[xla.Buffer], outputs: Sequence[FromXla]) -> list[torch.Tensor]:
+        """Execute, raise for a failed check, and make a tensor of each output's buffer."""
         try:
-            results = self.device.execute(loaded, buffers, self.history)
-            if self.record:
-                self.record.runs += 1
-                events.count("executions")
+            results = self.launch(buffers)
             if self.checks and (failure := self.device.failed_check(results[len(outputs) :])):
                 raise CheckFailed(self.checks[failure - 1])
             return [*map(operator.call, outputs, results)]
         except RuntimeError as error:
-            if not _OUT_OF_MEMORY.search(str(error)):
+            if not is_out_of_memory(error):
                 raise
             message = f"XLA ran out of memory in {self.name}: {error}"
         if self.device.make_room():
@@ -74,6 +79,10 @@ class Executable:
             self.history.large_buffers = []
             return self.run(buffers, outputs)
         raise torch.OutOfMemoryError(message)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 _live: weakref.WeakSet[Executable] = weakref.WeakSet()

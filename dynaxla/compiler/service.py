@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
-from dynaxla import locks
+from dynaxla import locks, targets
 from dynaxla.compiler import background
 from dynaxla.compiler.buckets import Ladder
 from dynaxla.compiler.build import ExecutableBuilder
@@ -62,7 +62,10 @@ class SegmentCompiler:
         """Without a `graph` that it belongs to, every call waits for its own executable."""
         # With `verify`, a call that ATen served would be compared with itself. The processes of a
         # mesh must all run the same executable.
-        self._is_strict = graph is None or options.strict or options.verify or bool(options.mesh)
+        target = targets.named(segment.target)
+        self._is_strict = graph is None or options.strict or options.verify or bool(target.mesh)
+        # On a resident device, ATen would have XLA compile op after op.
+        self._blocks = options.compile == "blocking" or target.is_resident
         self._wasted: dict[Variant, float] = {}
         """The estimated seconds that each tight variant would have saved so far."""
         self._builds = 0
@@ -97,7 +100,7 @@ class SegmentCompiler:
         builds, loaded = self._builds, self._executables.loaded()
         if tight in loaded:
             return Offer(loaded[tight])
-        values, blocks = self._sizes(request.values), self.options.compile == "blocking"
+        values, blocks = self._sizes(request.values), self._blocks
         if not (larger := self._cheapest(request, loaded)):
             larger = self._roomy(request, tight)
             if not blocks and larger not in self._failed:
@@ -110,7 +113,8 @@ class SegmentCompiler:
                 return Offer(loaded[larger])
         ladder, wasted = self._ladder, self._wasted
         is_usable = blocks or ladder.beats_aten(values, larger.sizing)
-        if not is_usable or ladder.is_stated(values) or wasted.get(tight, 0) >= ladder.price:
+        is_paid = wasted.get(tight, 0) >= ladder.price
+        if is_paid or not is_usable or not ladder.is_as_stated(values, larger.sizing):
             self._miss(tight, request)
         waste = ladder.seconds_on(values, larger.sizing) - ladder.seconds_on(values, tight.sizing)
 

@@ -14,9 +14,9 @@ from dynaxla.frontend import (
 from dynaxla.options import Options
 
 
-def rewrite_dynamo_graph(module: GraphModule, options: Options) -> None:
+def rewrite_dynamo_graph(module: GraphModule, options: Options, is_on_mesh: bool) -> None:
     """In place, before autograd sees it."""
-    if not options.mesh:
+    if not options.mesh and not is_on_mesh:
         # The fused loss's chunks would cut across the shards of a batch.
         losses.fuse(module)
     floats.make_operands(module, options)

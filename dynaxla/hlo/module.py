@@ -10,7 +10,11 @@ import numpy as np
 
 from dynaxla.hlo import printer
 from dynaxla.hlo.attributes import Sharding
-from dynaxla.hlo.graph import Block, Check, Instruction, live_ops
+from dynaxla.hlo.graph import Block, Check, Instruction, Value, live_ops
+
+
+def _sharding(leading: tuple[tuple[str, ...], ...], x: Value) -> Sharding:
+    return Sharding((*leading, *[()] * (x.ndim - len(leading))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +30,8 @@ class Module:
     """How each leading argument is split over the mesh. The others are replicated."""
     aliases: Mapping[int, int] = field(default_factory=dict)
     """For each donated argument, the result that takes over its buffer. Both are positions."""
+    result_shardings: Mapping[int, tuple[tuple[str, ...], ...]] = field(default_factory=dict)
+    """By position. XLA chooses for the others."""
 
     def __post_init__(self) -> None:
         if len(set(self.aliases.values())) < len(self.aliases):
@@ -59,14 +65,18 @@ class Module:
         arguments = list(map(self._argument_attributes, range(len(self.main.arguments))))
         devices = np.int32(math.prod(size for _, size in self.mesh))
         attributes = {"mhlo.num_partitions": devices} if self.mesh else {}
-        return printer.module_text(self.name, attributes, self.mesh, self.main, arguments)
+        stated = self.result_shardings if self.mesh else {}
+        results = [
+            {"sdy.sharding": _sharding(stated[position], x)} if position in stated else {}
+            for position, x in enumerate(self.main.results)
+        ]
+        return printer.module_text(self.name, attributes, self.mesh, self.main, arguments, results)
 
     def _argument_attributes(self, position: int) -> dict[str, Any]:
         attributes: dict[str, Any] = {}
         if self.mesh:
-            whole = ((),) * self.main.arguments[position].ndim
-            is_stated = position < len(self.shardings)
-            attributes["sdy.sharding"] = Sharding(self.shardings[position] if is_stated else whole)
+            stated = self.shardings[position] if position < len(self.shardings) else ()
+            attributes["sdy.sharding"] = _sharding(stated, self.main.arguments[position])
         if position in self.aliases:
             attributes["tf.aliasing_output"] = np.int32(self.aliases[position])
         return attributes

@@ -138,8 +138,16 @@ class _Printer:
             f'{indent}"{terminator}"({self.names(results)}) : ({_types(results)}) -> ()'
         )
 
-    def function(self, declared: str, block: Block, arguments: Sequence[Attributes] = ()) -> None:
-        signature = f"({self.arguments(block, arguments)}) -> ({_types(block.results)})"
+    def function(
+        self,
+        declared: str,
+        block: Block,
+        arguments: Sequence[Attributes] = (),
+        results: Sequence[Attributes] = (),
+    ) -> None:
+        pairs = zip(block.results, results or [{}] * len(block.results), strict=True)
+        returned = ", ".join(f"{_type(x)}{_suffix(own)}" for x, own in pairs)
+        signature = f"({self.arguments(block, arguments)}) -> ({returned})"
         self.lines.append(f"  func.func {declared}{signature} {{")
         self.body(block, "func.return", "    ")
         self.lines.append("  }")
@@ -177,8 +185,9 @@ def module_text(
     mesh: Sequence[tuple[str, int]],
     main: Block,
     arguments: Sequence[Attributes],
+    results: Sequence[Attributes],
 ) -> tuple[str, str]:
-    """The text before the first op of `main`, and the rest. `arguments` holds their attributes."""
+    """The text before the first op of `main`, and the rest. The last two hold attributes."""
     printer = _Printer(main)
     stated = f" attributes{_suffix(attributes)}" if attributes else ""
     printer.lines.append(f"module @m_{re.sub(r'[^A-Za-z0-9_]', '_', name)}{stated} {{")
@@ -186,7 +195,7 @@ def module_text(
         axes = ", ".join(f"{_string(axis)}={size}" for axis, size in mesh)
         printer.lines.append(f"  sdy.mesh @mesh = <[{axes}]>")
     start = len(printer.lines) + 1
-    printer.function("public @main", main, arguments)
+    printer.function("public @main", main, arguments, results)
     printer.called_functions()
     return "\n".join([*printer.lines[:start], ""]), "\n".join([*printer.lines[start:], "}", ""])
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from dynaxla import devices, hlo, targets
+from dynaxla import devices, events, hlo, targets
 from dynaxla.compiler.executables import Executable
 from dynaxla.compiler.once import BuiltOnce
 from dynaxla.devices import Device, forks, transfer
@@ -45,6 +45,9 @@ def run(function: Function, operands: Sequence[torch.Tensor]) -> list[torch.Tens
             "had started; start processes with the 'spawn' method"
         )
     types, home = tuple(map(ArrayType.of, operands)), device_of(operands)
+    if home in targets.RESIDENT:
+        events.count_op("fallback_ops", function.label)
+        return [y.to(home) for y in run(function, [x.to(targets.HOST) for x in operands])]
     trace = function.trace(types)
     device = devices.native(home, torch.get_num_threads(), is_flushing())
     buffers = [transfer.to_xla(BufferSpec.dense(x), device)(x.detach().to(home)) for x in operands]

@@ -200,6 +200,8 @@ class Segment(Freezable):
     """The symbols that cannot be padded, each with the reason."""
     flat: tuple[Var, ...] = ()
     """The inputs and outputs whose buffers have all their padding at the end."""
+    donations: tuple[tuple[Var, Var], ...] = ()
+    """Inputs that the graph writes, each with the output that takes over its buffer."""
     cost: Cost = Cost()
 
 

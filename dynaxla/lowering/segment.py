@@ -88,10 +88,27 @@ def lower(
             raise StaysExact(needed.symbols, node) from None
         except Exception as error:
             raise _failed(node, error) from error
-        builder.main.results = results if builder.failure is None else [*results, builder.failure]
-        for hlo_pass in passes:
-            hlo_pass(builder.main)
-        return hlo.Module(segment.name, builder.main, tuple(builder.checks))
+        aliases = {segment.inputs.index(a): segment.outputs.index(b) for a, b in segment.donations}
+        return finish(segment.name, results, aliases, passes)
+
+
+def finish(
+    name: str,
+    results: list[hlo.Value],
+    aliases: Mapping[int, int],
+    passes: Iterable[Callable[[hlo.Block], None]],
+) -> hlo.Module:
+    """The module being built. If one of its checks fails, its donated arguments stay as they are."""
+    builder = hlo.builder()
+    if builder.failure is not None:
+        for argument, position in aliases.items():
+            old, new = builder.main.arguments[argument].buffer, results[position].buffer
+            results[position] = hlo.where(hlo.eq(builder.failure, 0), new, old)
+        results.append(builder.failure)
+    builder.main.results = results
+    for hlo_pass in passes:
+        hlo_pass(builder.main)
+    return hlo.Module(name, builder.main, tuple(builder.checks), aliases=aliases)
 
 
 def try_lowering(

@@ -226,7 +226,8 @@ class Decoder:
         def changing() -> Axes:
             yield from changing_axes([kwargs])
             yield from ((buffer, [0, 2]) for side in store.buffers for buffer in side)
-            yield from _cache_axes(cross, [0])
+            # The encoder's length changes with its mask. Whisper has none, and a fixed length.
+            yield from _cache_axes(cross, [0, 2] if "attention_mask" in kwargs else [0])
 
         filled = torch.tensor(store.filled, device=targets.HOST)
         kind, fields, new = self._steps[keyword](changing, *store.buffers, filled, cross, kwargs)

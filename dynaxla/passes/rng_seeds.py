@@ -17,7 +17,9 @@ from dynaxla.targets import device_of
 
 @traits.declare(random=True)
 def next_seed(device: str, generator: torch.Generator | None = None) -> int:
-    return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+    generator = generator or devices.generator_for(device)
+    home = generator.device if generator else device
+    return int(torch.empty((), dtype=torch.int64, device=home).random_(generator=generator))
 
 
 @traits.declare(random=True)
@@ -27,7 +29,7 @@ def save_state_and_next_seed(device: str) -> tuple[torch.Tensor, int]:
 
 @traits.declare(random=True)
 def replayed_seed(device: str, state: torch.Tensor) -> int:
-    return next_seed(device, torch.Generator(device).set_state(state))
+    return next_seed(device, devices.generator_for(device, state))
 
 
 def _split(node: Node, seed: Var) -> tuple[Node, Node] | None:
@@ -54,12 +56,30 @@ def _split(node: Node, seed: Var) -> tuple[Node, Node] | None:
     ), seeded
 
 
-def insert(plan: Plan, options: Options) -> None:
-    if options.random == "eager":
+def _unwrap_undrawn(rewriter: Rewriter, node: Node) -> None:
+    """Checkpointing also wraps an op that might draw and does not, as attention without dropout."""
+    saves = node.op.name == "higher_order.run_and_save_rng_state"
+    if not saves and node.op.name != "higher_order.run_with_rng_state":
         return
+    op, *args = node.args[not saves :]
+    results = node.results[saves:]
+    if not Node(op, args, node.kwargs, results).uses_rng:
+        if saves:
+            state = Node(operator_of(_no_state), [], {}, node.results[:1], place=Place.HOST)
+            rewriter.add(state)
+        rewriter.update(node, op=op, args=args, results=results, returns_many=len(results) > 1)
+
+
+def _no_state() -> torch.Tensor:
+    return torch.get_rng_state()
+
+
+def insert(plan: Plan, options: Options) -> None:
     with Rewriter(plan) as rewriter:
         for node in rewriter.nodes():
-            pair = _split(node, plan.new_var(int)) if node.uses_rng else None
+            _unwrap_undrawn(rewriter, node)
+            is_seeded = node.uses_rng and options.random != "eager"
+            pair = _split(node, plan.new_var(int)) if is_seeded else None
             if pair is None:
                 continue
             try:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from dynaxla import targets
 from dynaxla.compat.operators import Operator, aten, operator_of
 from dynaxla.ir import sizes
 from dynaxla.ir.plan import Node, Place, Plan, TensorType, Var, leaves, map_leaves
@@ -183,6 +184,8 @@ def narrow_write_backs(plan: Plan, options: Options) -> None:
             if node.op.function is not aten.copy_.default:
                 continue
             target, source = node.args[:2]
+            if isinstance(target.type, TensorType) and target.type.device in targets.RESIDENT:
+                continue  # XLA itself writes in place there.
             found = _Tracer(rewriter, target).trace(source) if isinstance(source, Var) else None
             if not found or not found.writes or source in rewriter.analysis.outputs:
                 continue

@@ -1,8 +1,10 @@
 """Run a Plan, step by step."""
 
+import itertools
 import time
 from typing import Any
 
+from dynaxla import targets
 from dynaxla.compat.forward_ad import has_tangents
 from dynaxla.compat.observers import profiler_is_on
 from dynaxla.compiler.records import GraphRecord, PlanRecord
@@ -10,6 +12,7 @@ from dynaxla.compiler.service import Observer, SegmentCompiler
 from dynaxla.ir.plan import Node, Plan, Segment, TensorType
 from dynaxla.runtime import aten, hooks
 from dynaxla.runtime.hooks import Hook, Stage, Subject
+from dynaxla.runtime.resident.runner import ResidentRunner
 from dynaxla.runtime.segment import SegmentRunner
 
 # A smaller segment compiles too quickly for a head start to matter.
@@ -60,7 +63,10 @@ class Program:
                 compiler = SegmentCompiler(planned, graph.options, observer, graph)
                 self.record.segments.append(compiler.record)
                 is_training = self.is_forward and not plan.is_inference
-                runner = SegmentRunner(compiler, plan.settings, plan.parameters, is_training)
+                kind = (
+                    ResidentRunner if targets.named(planned.target).is_resident else SegmentRunner
+                )
+                runner = kind(compiler, plan.settings, plan.parameters, is_training)
                 self.runners.append(runner)
                 stages.append(Stage(runner.run, freed, runner))
             else:
@@ -78,12 +84,25 @@ class Program:
         Other results often require gradients only because the caller left out ``no_grad``.
         """
         # On a mesh, how the inputs are split is known only when they arrive.
-        if self.runners and _returns_loss(self.plan) and not self.graph.options.mesh:
+        is_on_mesh = any(runner.target.mesh for runner in self.runners)
+        if is_on_mesh:
+            self._split_gradients_alike(backward)
+        elif self.runners and _returns_loss(self.plan):
             self.runners[0].followers = [
                 runner
                 for runner in backward.runners
                 if len(runner.segment.nodes) >= _NODES_WORTH_PREFETCHING
             ]
+
+    def _split_gradients_alike(self, backward: "Program") -> None:
+        """A backward graph returns one gradient, or None, for each input of its forward graph."""
+        pairs = list(zip(self.plan.graph.inputs, backward.plan.graph.outputs, strict=False))
+        forwards, backwards = (
+            [runner for runner in program.runners if isinstance(runner, ResidentRunner)]
+            for program in (self, backward)
+        )
+        for forward, runner in itertools.product(forwards, backwards):
+            runner.split_like(forward, pairs)
 
     def __call__(self, arguments: list[Any]) -> list[Any]:
         slots = arguments + self.other_slots

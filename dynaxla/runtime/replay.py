@@ -25,6 +25,7 @@ def alone(segment: Segment, node: Node) -> Segment:
         symbols={name: segment.symbols[name] for name in sorted(used)},
         sizing=tuple(sorted(node.shape_symbols() | node.exact)),
         exact={name: segment.exact[name] for name in node.exact},
+        donations=(),
         cost=Cost(),
     )
 

@@ -29,7 +29,7 @@ _MAX_REMEMBERED_SIZES = 1024
 
 
 @dataclass(slots=True)
-class _Call:
+class Call:
     """Everything about a run that follows from the sizes."""
 
     executable: Executable
@@ -59,20 +59,22 @@ class SegmentRunner:
         self.target = targets.named(segment.target)
         self.followers: list[SegmentRunner] = []
         """Segments that will be run with the same sizes, and are worth compiling meanwhile."""
-        self.shardings = Shardings(segment, compiler.options) if compiler.options.mesh else None
+        self.shardings: Any = (
+            Shardings(segment, compiler.options) if compiler.options.mesh else None
+        )
         self._weights, self._is_training = set(weights), is_training
         self._ranges = IntegerRanges.of(segment)
         self._output_slots = [var.index for var in segment.outputs]
         self._fixed_feeds: dict[Device, list[Feed]] = {}
         self._resident = DerivedValues(exact=False)
-        self._forget_calls()
+        self.forget_calls()
 
-    def _forget_calls(self) -> None:
+    def forget_calls(self) -> None:
         segment = self.compiler.segment
         types = [var.tensor for var in segment.outputs]
         strides = sizes.symbols_of(*(dim for t in types for dim in (*(t.strides or ()), t.offset)))
         slots = [segment.symbols[name].var.index for name in sorted({*segment.sizing, *strides})]
-        calls: dict[tuple[Any, ...], _Call] = {}
+        calls: dict[tuple[Any, ...], Call] = {}
         # Replaced as one tuple, so that no thread looks up the new calls with an old key.
         self._calls = segment, slots, calls
 
@@ -126,10 +128,13 @@ class SegmentRunner:
         with pacing.right_of_way():
             self._replay_with_xlas_draws(slots)
 
-    def _run(self, call: _Call, slots: Slots) -> None:
+    def _count(self, call: Call) -> None:
         if call.charge:
             self.compiler.record.served_by_larger_bucket += 1
             events.count("served_by_larger_bucket")
+
+    def _run(self, call: Call, slots: Slots) -> None:
+        self._count(call)
         buffers, held = [None] * len(self.segment.inputs), []
         try:
             for feed in call.feeds:
@@ -156,15 +161,15 @@ class SegmentRunner:
         replay.raise_eagers_error(self.segment, slots)
         raise error
 
-    def _remember(self, call: _Call, slots: Slots) -> None:
+    def _remember(self, call: Call, slots: Slots) -> None:
         if self._calls[0] is not self.compiler.segment:
-            self._forget_calls()
+            self.forget_calls()
         _, key_slots, calls = self._calls
         if len(calls) >= _MAX_REMEMBERED_SIZES:
             calls.clear()
         calls[self._key(key_slots, slots)] = call
 
-    def _call_of(self, executable: Executable, values: dict[str, int]) -> _Call:
+    def _call_of(self, executable: Executable, values: dict[str, int]) -> Call:
         assert executable.record
         segment, device, variant = self.segment, executable.device, executable.record.variant
         padded = padded_sizes(segment.symbols, variant.sizing)
@@ -202,7 +207,7 @@ class SegmentRunner:
         if self.shardings:
             outputs = list(map(self.shardings.noting, segment.outputs, outputs))
         names = operand_symbols(segment.symbols, variant.sizing)
-        return _Call(
+        return Call(
             executable,
             [*self._feeds(device, operands), *own_feeds],
             transfers,

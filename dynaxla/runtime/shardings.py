@@ -10,7 +10,8 @@ from collections.abc import Hashable
 
 import torch
 
-from dynaxla.compat.pjrt import Result, Sharding
+from dynaxla.compat import xla
+from dynaxla.compat.pjrt import Sharding, sharding_of
 from dynaxla.compat.tensors import has_memory
 from dynaxla.compiler.records import Variant
 from dynaxla.devices.transfer import BufferSpec, FromXla
@@ -88,9 +89,9 @@ class Shardings:
         return spec._replace(sharding=stored)
 
     def noting(self, var: Var, from_xla: FromXla) -> FromXla:
-        def download(result: Result) -> torch.Tensor:
+        def download(result: xla.Buffer) -> torch.Tensor:
             tensor = from_xla(result)
-            by_axis = dict(zip(var.tensor.order, result.layout.sharding, strict=False))
+            by_axis = dict(zip(var.tensor.order, sharding_of(result) or (), strict=False))
             self._trail.note(tensor, tuple(by_axis.get(axis, ()) for axis in range(tensor.ndim)))
             return tensor
 

@@ -64,12 +64,19 @@ class Target:
     """Whether its results become tensors without a copy, which passes/growing.py builds on."""
     needs_shape_corrections: ClassVar[bool] = False
     """Whether ATen's kernels here differ from tracing as frontend/shape_corrections.py lists."""
+    is_resident = False
+    """Whether its tensors are XLA's own buffers, as those of `dynaxla.device` are."""
+    mesh: Axes = ()
     has_float_mode: ClassVar[bool] = False
     """Whether its code follows `torch.set_flush_denormal`."""
 
     def flags(self, settings: Settings) -> dict[str, Any]:
         # Otherwise XLA skips the rounding to bfloat16 between ops.
         return {"xla_allow_excess_precision": False}
+
+    def flags_for_arguments(self, count: int) -> dict[str, Any]:
+        """What a module with so many needs. Loading it from the cache needs them too."""
+        return {}
 
     def flags_for(self, module: hlo.Module, flags: dict[str, Any]) -> dict[str, Any]:
         """`flags`, adapted to what this module holds."""
@@ -97,10 +104,13 @@ class Target:
         self, node: Node, symbols: Mapping[str, SymbolInfo], settings: Settings
     ) -> frozenset[str]:
         """Return the symbols that `node` needs exact, or raise `Unsupported`."""
+        self.require_types(node)
+        return lowering.try_lowering(node, symbols, self.rules, settings)
+
+    def require_types(self, node: Node) -> None:
         for var in (*node.reads(), *node.results):
             if isinstance(var.type, TensorType):
                 require(var.type.dtype in self.dtypes, f"XLA is not given {var.type.dtype}")
-        return lowering.try_lowering(node, symbols, self.rules, settings)
 
     def fit(self, segment: Segment, sizing: Sizing, settings: Settings) -> Sizing:
         """The sizing to compile for, where the buckets suggest `sizing`."""

@@ -180,7 +180,8 @@ def test_saving_replaces_a_bundle_and_nothing_else(folder, tmp_path):
 
     (folder / "notes.txt").unlink()
     bundle.save(folder)
-    assert sorted(contents(folder)) == ["program-0.mlirbc", "signature.json", "weights.safetensors"]
+    files = ["graph.json", "program-0.mlirbc", "signature.json", "weights.safetensors"]
+    assert sorted(contents(folder)) == files
     assert os.listdir(tmp_path) == ["bundle"]
     torch.testing.assert_close(dynaxla.load(folder)(torch.ones(2)), torch.ones(2).tanh())
 

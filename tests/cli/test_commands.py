@@ -80,7 +80,7 @@ def test_recompiles(recorded):
     first, size, bucket, mode = as_json("recompiles", str(last_report()))
     assert first["trigger"] == "" and first["seconds"] > 0
     assert "mark_dynamic(x, 0)" in size["remedy"]
-    assert bucket["level"] == "executable" and "{'x[0]': [32]}" in bucket["remedy"]
+    assert bucket["level"] == "executable" and "'buckets'" not in bucket["remedy"]
     assert "grad_mode" in mode["remedy"]
     assert "3 recompilations" in command("recompiles", "--check", status=1)
 

@@ -23,8 +23,7 @@ def test_a_donated_buffer_is_consumed_and_the_tensor_is_not(target):
     executable, donated = doubling(device), device.donate(x)
     address = donated.unsafe_buffer_pointer()
     [result] = executable.run([donated], [lambda buffer: buffer])
-    [memory] = result.parts if device.is_remote else [result]
-    assert memory.unsafe_buffer_pointer() == address
+    assert result.unsafe_buffer_pointer() == address
     assert device.get(result).eq(2).all() and x.eq(1).all()
 
 

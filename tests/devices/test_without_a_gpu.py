@@ -32,8 +32,7 @@ def cuda_text(fn, *shapes, dtype=torch.float32):
 
 def bundle_text(fn, *shapes, dtype=torch.float32):
     bundle = dynaxla.export(fn, tuple(torch.ones(shape, dtype=dtype) for shape in shapes))
-    [program] = bundle._programs.values()
-    return stablehlo.from_portable(program)
+    return stablehlo.from_portable(bundle._programs["program-0.mlirbc"])
 
 
 def test_a_cuda_graph_is_one_segment_whose_program_is_right():

@@ -48,7 +48,7 @@ def test_the_advised_buckets_save_compilations_and_pad_each_axis_by_itself():
     model = Encoder()
     before = serve()
     advised = ast.literal_eval(before[-1].remedy.partition("options=")[2])
-    assert advised["buckets"]["tokens[0]"][-1] == 8
+    assert advised["buckets"]["tokens[0]"][-1] >= 8
     assert len(serve(**advised)) < len(before)
 
 

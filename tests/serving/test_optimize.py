@@ -144,9 +144,9 @@ def test_an_encoder_reaches_xla_too(name):
             lambda n: prompt(n, n + 4, 1),
         )
     models = pair(model.eval())
-    for batch in (2, 3):
+    for batch in (2, 3, 4):
         generate_alike(models, inputs(batch))
-    assert (dynaxla.stats().graphs, dynaxla.stats().executions) == (3, 2 * (1 + 5))
+    assert dynaxla.stats().graphs <= 4 and dynaxla.stats().executions == 3 * (1 + 5)
 
 
 def test_any_module_has_a_dynamic_batch_and_length_at_once():

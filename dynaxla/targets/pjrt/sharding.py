@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from dynaxla import hlo
 from dynaxla.compat.pjrt import Axes, Sharding
 from dynaxla.hlo.graph import Block
 from dynaxla.ir import sizes
-from dynaxla.ir.plan import Segment, Sizing, TensorType
+from dynaxla.ir.plan import Segment, Sizing, TensorType, Var
+from dynaxla.ir.sizes import Dim
 from dynaxla.lowering.segment import padded_sizes
 from dynaxla.settings import Settings
 
@@ -20,6 +21,8 @@ _AXES_OF_A_FLAG = 2
 class ShardedSettings(Settings):
     shardings: tuple[Sharding, ...] = ()
     """One for each input of the segment."""
+    result_shardings: tuple[tuple[int, Sharding], ...] = ()
+    """For some of its outputs, by position."""
 
 
 def shardings_of(segment: Segment, settings: Settings) -> Sequence[Sharding]:
@@ -48,19 +51,30 @@ def divisible(segment: Segment, sizing: Sizing, settings: Settings, mesh: Axes) 
     return Sizing(tuple(exact.items()), tuple(sorted(capacities)))
 
 
+def _of_buffer(var: Var, sharding: Sharding, padded: Mapping[str, Dim], mesh: Axes) -> Sharding:
+    """By its axes in memory order. An axis that does not divide stays whole."""
+    split = {
+        axis: names
+        for axis, names in enumerate(sharding)
+        if not hlo.capacity(sizes.substitute(var.tensor.shape[axis], padded))
+        % part_count(names, mesh)
+    }
+    order = var.type.order if isinstance(var.type, TensorType) else ()
+    return tuple(split.get(axis, ()) for axis in order)
+
+
 def of_buffers(segment: Segment, sizing: Sizing, settings: Settings, mesh: Axes) -> list[Sharding]:
-    """For each input, by its axes in memory order. An axis that does not divide stays whole."""
-    padded, found = padded_sizes(segment.symbols, sizing), []
-    for var, sharding in zip(segment.inputs, shardings_of(segment, settings), strict=True):
-        split = {
-            axis: names
-            for axis, names in enumerate(sharding)
-            if not hlo.capacity(sizes.substitute(var.tensor.shape[axis], padded))
-            % part_count(names, mesh)
-        }
-        order = var.type.order if isinstance(var.type, TensorType) else ()
-        found.append(tuple(split.get(axis, ()) for axis in order))
-    return found
+    padded = padded_sizes(segment.symbols, sizing)
+    pairs = zip(segment.inputs, shardings_of(segment, settings), strict=True)
+    return [_of_buffer(var, sharding, padded, mesh) for var, sharding in pairs]
+
+
+def of_results(
+    segment: Segment, sizing: Sizing, settings: Settings, mesh: Axes
+) -> dict[int, Sharding]:
+    padded = padded_sizes(segment.symbols, sizing)
+    stated = settings.result_shardings if isinstance(settings, ShardedSettings) else ()
+    return {at: _of_buffer(segment.outputs[at], split, padded, mesh) for at, split in stated}
 
 
 def leave_flags_apart(main: Block) -> None:
