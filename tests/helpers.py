@@ -91,3 +91,20 @@ def latest_executable():
 def temporary_bytes():
     """What XLA sets aside for the temporaries of the executable that ran last."""
     return latest_executable().get_compiled_memory_stats().temp_size_in_bytes
+
+
+def moved(tensor, device):
+    """With the same strides, offset and surrounding storage."""
+    if tensor.layout != torch.strided or not tensor.numel():
+        return tensor.detach().to(device).requires_grad_(tensor.requires_grad)
+    plain = tensor.detach().resolve_conj().resolve_neg()
+    if (
+        plain.untyped_storage().nbytes() == plain.nbytes
+        and plain.clone().stride() == plain.stride()
+    ):
+        return plain.to(device, copy=True).requires_grad_(tensor.requires_grad)
+    whole = plain.as_strided([plain.untyped_storage().nbytes() // plain.itemsize], [1], 0)
+    copy = whole.to(device, copy=True).as_strided(
+        plain.shape, plain.stride(), plain.storage_offset()
+    )
+    return copy.detach().requires_grad_(tensor.requires_grad)

@@ -87,6 +87,7 @@ class Operator:
         self.is_builtin = self.namespace in _BUILTIN_NAMESPACES
         self.returns_alias = getattr(function, "is_view", False) is True
         self.is_seeded = torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
+        self.returns_nothing = schema is not None and not schema.returns
         self.is_pointwise = torch.Tag.pointwise in getattr(function, "tags", ())
         arguments = schema.arguments if schema else []
         self.parameters = [

@@ -21,7 +21,7 @@ from dynaxla.torch_device import host, recipes
 from dynaxla.torch_device.recipes import Arguments, Recipe
 
 _MOST_RECIPES = 16_384
-_OVERWRITE_ALL = ("aten.fill", "aten.zero")
+_FILLS = ("aten.fill", "aten.zero", "aten.full", "aten.zeros", "aten.ones")
 
 _recipes: dict[Hashable, Recipe] = {}
 
@@ -75,6 +75,14 @@ class Kernel:
                 batches.flush()
             return returned
 
+    def _end_setup(self, owner: ResidentDevice, targets: list[Storage]) -> None:
+        """An optimizer's first step fills its state. Apart from that, it is like all later ones."""
+        batch = batches.current(owner)
+        fills = self.op.packet in _FILLS and all(storage.is_blank for storage in targets)
+        if not fills and batch.only_fills and batch.entries:
+            batches.flush()
+        batches.current(owner).only_fills &= fills
+
     def _is_on_scalars(self, arguments: Arguments) -> bool:
         """Some optimizers keep their step counts on the device, and read each one back."""
         given = list(leaves(list(arguments.values())))
@@ -121,7 +129,7 @@ class Kernel:
             is_alike = result.dtype is target.dtype or (
                 can_cast and (self.op.is_pointwise or not self._outs)
             )
-            overlaps = _has_overlap(target) and self.op.packet not in _OVERWRITE_ALL
+            overlaps = _has_overlap(target) and self.op.packet not in _FILLS
             if overlaps:
                 raise RuntimeError(
                     "unsupported operation: more than one element of the written-to tensor refers "
@@ -161,6 +169,7 @@ class Kernel:
         targets = [storage_of(x) for x in written or results if x is not None]
         ints = recipe.ints + _seeds(recipe, arguments)
         chosen = [floats[index] for index in recipe.floats]
+        self._end_setup(owner, targets)
         batches.current(owner).add(recipe.step, read + targets, ints, chosen)
         if not self.called.written:
             return _as_returned(results, recipe.returns_many, len(self._returned))

@@ -52,11 +52,10 @@ _FROM_THE_HOST = ("indices", "scalars", "batch_sizes", "lengths", "input_lengths
 
 def upload(owner: ResidentDevice, tensor: torch.Tensor, is_lazy: bool = False) -> torch.Tensor:
     """With its strides, if it is dense."""
-    strides = torch.empty_like(tensor, device="meta").stride()
-    copy = storages.blank(owner, tensor.dtype, tensor.shape, strides)
+    dense = storages.blank(owner, tensor.dtype, tensor.shape, torch.empty_like(tensor, device="meta").stride())
     if tensor.numel():
-        transfers.replace(copy, tensor, is_lazy)
-    return copy
+        transfers.replace(dense, tensor, is_lazy)
+    return dense
 
 
 def run(function: Any, args: Any, kwargs: Any, is_counted: bool = True) -> Any:
@@ -102,7 +101,7 @@ def run(function: Any, args: Any, kwargs: Any, is_counted: bool = True) -> Any:
             raise NotImplementedError(f"{owner.place} holds only strided tensors, not that of {op}")
         return upload(owner, value, is_lazy=not is_counted)
 
-    return map_leaves(back, returned)
+    return None if op.returns_nothing else map_leaves(back, returned)
 
 
 def fallback(function: Any, *args: Any, **kwargs: Any) -> Any:

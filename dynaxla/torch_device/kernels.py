@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dynaxla.compat import pjrt, private_use
 from dynaxla.compat.operators import aten
+from dynaxla.lowering.promotion import HLO_TYPES
 from dynaxla.runtime.resident import storage as storages
 from dynaxla.runtime.resident import transfers
 from dynaxla.runtime.resident.storage import storage_of
@@ -115,7 +116,7 @@ def copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
         return target.fill_(source)
     if source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
-    if target.device == source.device:
+    if target.device == source.device and {target.dtype, source.dtype} <= HLO_TYPES.keys():
         return target if _is_same_view(target, source) else _copy(target, source)
     with storages.lock, private_use.without_modes():
         if isinstance(source, torch.nn.Parameter):

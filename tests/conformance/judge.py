@@ -53,7 +53,7 @@ def in_eager(call):
         return None
 
 
-def _draws(calls):
+def draws(calls):
     observe(apply_all, calls)
     return not torch.equal(torch.get_rng_state(), seed().get_state())
 
@@ -70,7 +70,7 @@ def _match(backend, rounds, options, values, settings):
 def _failure(backend, rounds, options, settings):
     """How `backend` differs from eager on each round of calls, or None."""
     try:
-        if backend == "dynaxla" and _draws(rounds[0]):
+        if backend == "dynaxla" and draws(rounds[0]):
             # Values are compared on eager's numbers; what runs in ATen is counted on XLA's.
             counted = dynaxla.stats().fallback_ops
             _match(backend, rounds, options | {"random": "eager"}, True, settings)
@@ -124,7 +124,7 @@ def _export_failure(calls):
     except Exception as error:
         return Verdict("excluded", describe(error))
     try:
-        bundle, has_values = dynaxla.export(traced), not _draws(calls)
+        bundle, has_values = dynaxla.export(traced), not draws(calls)
         observed = observe(lambda plain: bundle(*tensors_in(plain)), calls)
         for call, got, want in zip(calls, observed, observe(apply_all, calls), strict=True):
             in_double = functools.cache(lambda call=call: in_eager(call.in_double()))
@@ -156,7 +156,7 @@ def judge_export(calls):
     return replace(worst, samples=len(calls))
 
 
-def _raised(program, call):
+def raised(program, call):
     try:
         observe(program, [call])
     except Exception as error:
@@ -171,12 +171,12 @@ def _precedes_every_backend(error):
 
 def judge_errors(calls):
     """Each call must raise what eager raises, or else fail just as under aot_eager."""
-    errors = [(call, error) for call in calls if (error := _raised(apply_all, call))]
+    errors = [(call, error) for call in calls if (error := raised(apply_all, call))]
     dynaxla.reset_stats()
     for position, (call, wanted) in enumerate(errors):
-        got = _raised(compiled(apply_all, "dynaxla"), call)
+        got = raised(compiled(apply_all, "dynaxla"), call)
         if type(got) is not type(wanted) and not _precedes_every_backend(got):
-            baseline = _raised(compiled(apply_all, "aot_eager"), call)
+            baseline = raised(compiled(apply_all, "aot_eager"), call)
             if type(got) is not type(baseline):
                 outcome = describe(got) if got else "no error"
                 detail = f"sample {position}: {outcome}; eager has {describe(wanted)}"

@@ -35,6 +35,9 @@ non-contiguous inputs.
   with their longest axes one shorter where eager accepts that.
 - Under `export`, the samples become one bundle, which is then called. Its results are contiguous,
   so strides are not compared. What needs ATen, or what `torch.export` refuses, is excluded.
+- *On the device*, the samples are moved to [`dynaxla.device("cpu")`](resident.md) and run without
+  `torch.compile`; sparse ones are left out, and random values are not compared. *Padded* takes every
+  size and number for one that changes. An error there may have another type than eager's.
 - *Wholly on XLA* means that `stats().fallback_ops` stayed empty. An entry that only makes a view,
   or that Dynamo folds away, counts too.
 
@@ -67,7 +70,7 @@ def _row(name, verdicts):
     counted = right + sum(counts[status] for status in FAILURES)
     total = len(suite.entries)
     title = suite.title + (f" (only {len(verdicts)} of {total} run)" * (len(verdicts) < total))
-    on_xla = "" if name == "errors" else _share(counts["xla"], counted)
+    on_xla = "" if name.endswith("errors") else _share(counts["xla"], counted)
     cap = min(verdict.cap for verdict in verdicts.values())
     cells = [title, cap, counted, _share(right, counted), on_xla]
     cells += [counts["wrong"], counted - right - counts["wrong"], counts["excluded"]]
@@ -111,7 +114,7 @@ def _failures(verdicts):
 def _fallbacks(verdicts):
     where = {}
     for suite, _, verdict in _with_status(verdicts, ["aten"]):
-        for name in verdict.fallbacks if suite != "errors" else ():
+        for name in verdict.fallbacks if not suite.endswith("errors") else ():
             where.setdefault(name.removeprefix("aten.").split(".")[0], {})[suite] = None
     groups = {}
     for name, found in sorted(where.items()):

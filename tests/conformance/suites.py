@@ -25,6 +25,7 @@ from tests.conformance.judge import (
     judge_export,
     passed,
 )
+from tests.conformance.resident import judge_resident, judge_resident_errors
 
 SAMPLES = 10
 NONCONTIGUOUS_SAMPLES = 3
@@ -124,7 +125,7 @@ def _exported(info, device, cap):
     return judge_export(_op_calls(info, device, dtype, cap))
 
 
-def _errors(info, device, cap):
+def _errors(info, device, cap, judge_errors=judge_errors):
     if info.error_inputs_func is None:
         return Verdict("empty")
     samples = [error.sample_input for error in info.error_inputs(device)]
@@ -148,6 +149,21 @@ def _dynamic(info, device, cap):
     smaller = [call.smaller() if in_eager(call.smaller()) else call for call in calls]
     with mock.patch("dynaxla.devices.transfer.allocate_padded", poisoned):
         return judge([calls, smaller], {"buckets": _BUCKETS}, dynamic=True)
+
+
+def _resident(info, device, cap):
+    calls = _op_calls(info, device, torch.float32, cap) or _op_calls(info, device, torch.int64, cap)
+    others = [call.noncontiguous() for call in spread(calls, min(cap, NONCONTIGUOUS_SAMPLES))]
+    return judge_resident(calls + _accepted(others))
+
+
+def _resident_gradients(info, device, cap):
+    calls = _op_calls(info, device, torch.float32, cap, grad=True)
+    return judge_resident(calls or _op_calls(info, device, torch.float32, cap), is_padded=True)
+
+
+def _resident_errors(info, device, cap):
+    return _errors(info, device, cap, judge_resident_errors)
 
 
 def _module(info, device, cap):
@@ -248,3 +264,11 @@ SUITES = {
     "modules": Suite("`module_db`, float32 with gradients", MODULES, _module),
     "optimizers": Suite("`optim_db`, float32", OPTIMIZERS, _optimizer),
 } | {name: _in_dtype(name) for name in ("bool", "bfloat16", "float64", "complex64", "float16")}
+# Last, because a process that has made a device keeps it.
+SUITES |= {
+    "device": Suite("`op_db` on the device, float32", OPS, _resident),
+    "device-gradients": Suite(
+        "`op_db` on the device, padded, with gradients", OPS, _resident_gradients
+    ),
+    "device-errors": Suite("`op_db` on the device, `error_inputs`", OPS, _resident_errors, cap=50),
+}

@@ -1,26 +1,30 @@
 """Compare with eager: values, dtypes, strides, aliasing, writes to inputs and gradients."""
 
+import contextlib
+
 import torch
 
 import dynaxla
 from tests.fuzz.programs import memory
+from tests.helpers import moved
 
 TOLERANCE = {torch.bfloat16: 4e-2, torch.float16: 6e-3, torch.float32: 1e-4}
 
 
-def observe(function, case, sizes):
-    inputs = case.arguments(sizes)
-    outputs = function(*inputs)
+def observe(function, case, sizes, device=None):
+    inputs = [moved(x, device) if device else x for x in case.arguments(sizes)]
+    with device or contextlib.nullcontext():
+        outputs = function(*inputs)
     seen = dict(zip(case.outputs, outputs, strict=True))
     seen |= {f"input x{i}": x for i, x in enumerate(inputs)}
     places = [memory(x) if x.numel() else object() for x in seen.values()]
     aliases = [places.index(place) for place in places]
     if roots := [y for y in outputs if y.requires_grad]:
-        weights = [(torch.arange(y.numel()) % 5 - 1.5).view(y.shape).to(y.dtype) for y in roots]
+        weights = [(torch.arange(y.numel()) % 5 - 1.5).view(y.shape).to(y) for y in roots]
         leaves = {f"gradient of x{i}": x for i, x in enumerate(inputs) if x.requires_grad}
         grads = torch.autograd.grad(roots, list(leaves.values()), weights, materialize_grads=True)
         seen |= dict(zip(leaves, grads, strict=True))
-    return seen, aliases
+    return {name: moved(x, "cpu") for name, x in seen.items()} if device else seen, aliases
 
 
 def difference(name, got, want, tolerance, scale):
@@ -59,9 +63,9 @@ def in_eager(case):
         return None
 
 
-def check_call(compiled, case, sizes, want, aliases):
+def check_call(compiled, case, sizes, device, want, aliases):
     try:
-        got, got_aliases = observe(compiled, case, sizes)
+        got, got_aliases = observe(compiled, case, sizes, device)
     except Exception as error:
         return f"raises {type(error).__name__}: {str(error)[:400]}"
     tolerance, scale = allowance(case, sizes)
@@ -73,17 +77,22 @@ def check_call(compiled, case, sizes, want, aliases):
     return "" if got_aliases == aliases else f"aliasing {got_aliases}, not {aliases}"
 
 
-def check(case, backend="dynaxla"):
-    """What differs from eager; empty if nothing does, None if eager refuses the program."""
+def check(case, backend="dynaxla", device=None):
+    """What differs from eager; empty if nothing does, None if eager refuses the program.
+
+    Without a `backend`, the program is not compiled.
+    """
     expected = in_eager(case)
     if expected is None:
         return None
-    compiled = torch.compile(case.function(), backend=backend, dynamic=case.dynamic, fullgraph=True)
+    compiled = case.function()
+    if backend:
+        compiled = torch.compile(compiled, backend=backend, dynamic=case.dynamic, fullgraph=True)
     for call, (sizes, seen) in enumerate(zip(case.sizes, expected, strict=True)):
         if call == 0 or call in case.restarts:
             torch._dynamo.reset()
         before = dynaxla.stats().executions
-        if found := check_call(compiled, case, sizes, *seen):
+        if found := check_call(compiled, case, sizes, device, *seen):
             return f"{found} at {sizes}"
         if backend == "dynaxla" and dynaxla.stats().executions == before:
             return f"XLA did not run at {sizes}"

@@ -15,6 +15,9 @@ from dynaxla.lowering.numerics import true_divide
 from dynaxla.lowering.promotion import cast, fill_value
 from dynaxla.lowering.table import Op, rule
 
+# A scalar there may accompany the tensors of any device.
+_HOST = "cpu"
+
 
 def _filled(op: Op, value: Operand) -> Value:
     return hlo.broadcast_to(fill_value(value, op.dtype), op.shape)
@@ -60,7 +63,11 @@ def iota(op: Op, length: int, *, start: int, step: int, requires_grad: bool) -> 
 
 @rule(aten.clone, aten.lift_fresh_copy, aten._to_copy, prims.convert_element_type)
 def convert(op: Op, x: Value, *dtype: Any) -> Value:
-    devices = {operand.device for operand in op.operands if operand}
+    devices = {
+        operand.device
+        for operand in op.operands
+        if operand and (operand.shape or operand.device != _HOST)
+    }
     require(devices <= {op.result.device}, "it changes the device")
     return cast(x, op.dtype)
 

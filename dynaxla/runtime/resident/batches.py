@@ -60,6 +60,7 @@ class Batch:
     def __init__(self, device: ResidentDevice) -> None:
         self.device = device
         self.entries: list[tuple[Step, tuple[int, ...]]] = []
+        self.only_fills = True
         self.ints: list[int] = []
         self.floats: list[float] = []
         self._storages: list[weakref.ref[Storage]] = []

@@ -11,6 +11,7 @@ from dynaxla import events
 from dynaxla.compat import pjrt, private_use, xla
 from dynaxla.devices.remote import memory_of, sliced
 from dynaxla.ir import layout
+from dynaxla.lowering.promotion import HLO_TYPES
 from dynaxla.runtime.resident import batches, checks, steps
 from dynaxla.runtime.resident import storage as storages
 from dynaxla.runtime.resident.steps import Access, Step
@@ -31,6 +32,10 @@ def _as_bytes(dense: torch.Tensor) -> torch.Tensor:
 def _upload(storage: Storage, data: torch.Tensor) -> None:
     """`data` has its bytes, is ours alone, and is padded only at the end if at all."""
     dtype, _, extent = storage.held
+    if dtype not in HLO_TYPES:
+        # All ops on it run on the host anyway.
+        storage.buffer, storage.on_host = None, data.clone()
+        return
     padded = data
     if (size := math.prod(extent) * dtype.itemsize) != len(data):
         padded = torch.zeros(size, dtype=torch.uint8, device=HOST)
