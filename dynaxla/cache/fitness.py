@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from dynaxla import devices
+from dynaxla import devices, targets
 from dynaxla.cache import keys
 from dynaxla.cache.entry import Header
 from dynaxla.errors import DynaxlaError
@@ -24,6 +24,17 @@ def _machines() -> list[dict[str, str]]:
     return found
 
 
+def _candidates(header: Header) -> list[dict[str, str]]:
+    """Another platform's client is not started for this: a TPU would then belong to this process.
+
+    Its entries are kept if the versions agree. Their keys see to it that only its like loads them.
+    """
+    platform = header.parts.get("device", "").partition(" ")[0]
+    if "devices" not in header.parts or platform == targets.HOST:
+        return _machines()
+    return [{part: _machines()[0][part] for part in ("dynaxla", "torch", "jaxlib")}]
+
+
 def objection(header: Header) -> str:
     """Why the entry is of no use here; empty if it may be."""
     differences = [
@@ -33,7 +44,7 @@ def objection(header: Header) -> str:
             for part, own in machine.items()
             if header.parts.get(part) != own
         ]
-        for machine in _machines()
+        for machine in _candidates(header)
     ]
     nearest = min(differences, key=len)
     return f"it was compiled for {' and '.join(nearest)}" if nearest else ""

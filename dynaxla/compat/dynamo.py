@@ -273,7 +273,12 @@ def uncompiled(function: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
 
 @_or_else(dict)
 def _compiled_with(context: Any) -> dict[str, Any]:
-    backend = context.callback
+    return stated_for(context.callback)
+
+
+@_or_else(dict)
+def stated_for(backend: Any) -> dict[str, Any]:
+    """From Dynamo's callback, which wraps the backend. Empty unless ``torch.compile`` made it."""
     while not isinstance(backend, torch._TorchCompileWrapper):
         backend = getattr(backend, "_torchdynamo_orig_backend", None) or backend.__wrapped__
     ours = backend.kwargs if backend.compiler_name == "dynaxla" else {}

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -21,6 +22,18 @@ def arm(tensor: torch.Tensor) -> None:
     The clone is dropped at once, so that request copies nothing and leaves the address as it is.
     """
     torch._lazy_clone(tensor.detach())
+
+
+def may_be_resized(weight: torch.Tensor) -> bool:
+    """FSDP frees and refills its weights' storages, which torch cannot do to an armed one."""
+    if "torch.distributed.fsdp" not in sys.modules or not torch.distributed.is_initialized():
+        return False
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    # FSDP2 leaves no mark on a weight, as the first FSDP does.
+    is_flat = hasattr(weight, "_fsdp_flattened") or hasattr(weight._base, "_is_flat_param")
+    return is_flat or any(isinstance(module, FSDPModule) for module in _module_state_mapping)
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -1,16 +1,19 @@
 """What another device would be given, worked out from CPU tensors."""
 
+import collections
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from dynaxla.compat import dynamo
+from dynaxla.compat import dynamo, frame_hooks, retargeting
 from dynaxla.compiler.build import ExecutableBuilder
 from dynaxla.compiler.records import ExecutableRecord, GraphRecord, Variant
-from dynaxla.diagnostics import explain
+from dynaxla.devices import resident
+from dynaxla.diagnostics import explain, outline
 from dynaxla.errors import CompilationError, OptionError, Unsupported
 from dynaxla.options import PREVIEW, resolve
 from dynaxla.runtime import hooks
@@ -23,6 +26,9 @@ _TARGETS = ("cpu", "cuda", "tpu")
 _OF_A_REAL_RUN = ("    executable", "XLA never ran: no segment", "  recompiled")
 _PARTS = ("arguments", "results", "temporaries")
 _MIB = 1 << 20
+_SEARCH_DEPTH = 4
+_MOST_ITEMS = 256
+_EXTRA_GRAPHS = 64
 
 
 def previewing(_: Subject, stages: list[Stage]) -> list[Stage]:
@@ -91,28 +97,70 @@ def _isolation() -> dict[str, Any]:
     return {"isolate_recompiles": True} if can else {}
 
 
-def preview(target: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Preview:
+def _held_by(value: Any) -> list[Any]:
+    if isinstance(value, types.FunctionType):
+        found = inspect.getclosurevars(value)
+        return [*found.nonlocals.values(), *found.globals.values(), *(value.__defaults__ or ())]
+    if isinstance(value, types.MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, torch.nn.Module):
+        return [part for module in value.modules() for part in (module, vars(module).get("forward"))]
+    if isinstance(value, tuple | list | dict):
+        return list(value.values() if isinstance(value, dict) else value)[:_MOST_ITEMS]
+    is_plain = not isinstance(value, type | types.ModuleType | torch.Tensor)
+    return list(getattr(value, "__dict__", {}).values()) if is_plain else []
+
+
+def _reaches_compiled(*roots: Any) -> bool:
+    """Dynamo would trace into such a function, and so drop its options."""
+    level = {id(root): root for root in roots}
+    for _ in range(_SEARCH_DEPTH):
+        level = {id(held): held for value in level.values() for held in _held_by(value)}
+        callables = (x for x in level.values() if isinstance(x, types.FunctionType | torch.nn.Module))
+        if any(dynamo.is_optimized(x) or dynamo.uncompiled(x)[1] for x in callables):
+            return True
+    return False
+
+
+def _compiled_for(device: str, fn: Callable[..., Any], stated: dict[str, Any]) -> Any:
+    # A preview lists each fallback, where the option would stop at the first.
+    ours: dict[str, Any] = {"device": device, "fallback": "allow", "freeze": False, PREVIEW: True}
+    options, dynamic = dict(stated.get("options", {})), stated.get("dynamic")
+    if not dynamic and "buckets" not in options:
+        # Dynamo remembers the sizes of earlier previews, which must not get this one padded.
+        options.setdefault("shapes", "exact")
+    return torch.compile(
+        fn, backend="dynaxla", dynamic=dynamic, options=options | ours, **_isolation()
+    )
+
+
+def preview(
+    target: str | torch.device, fn: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Preview | outline.Outline:
     """Report what ``fn(*args, **kwargs)`` would give to "cpu", "cuda" or "tpu", as `explain` does.
 
     The tensors are CPU tensors, and the call is made once, in ATen. A result of ``torch.compile``
-    keeps its options, a mesh included.
+    keeps its options, a mesh included, also where `fn` only calls it.
+
+    For a result of ``dynaxla.device(..., preview=True)``, it reports the memory and the collectives
+    of all that the call does with that device's tensors.
     """
+    if isinstance(outlined := resident.by_name.get(str(target)), resident.OutlinedDevice):
+        return outline.observe(outlined, functools.partial(fn, *args, **kwargs))
+    if outlined:
+        raise OptionError("preview takes a device that dynaxla.device made with preview=True")
     device = resolve({"device": target}).device if isinstance(target, str | torch.device) else ""
     if device.partition(":")[0] not in _TARGETS:
         known = ", ".join(map(repr, _TARGETS))
         raise OptionError(f"preview's target must be one of {known}, not {target!r}")
     original, stated = dynamo.uncompiled(fn)
-    # A preview lists each fallback, where the option would stop at the first.
-    ours: dict[str, Any] = {"device": device, "fallback": "allow", "freeze": False, PREVIEW: True}
-    options = dict(stated.get("options", {}))
-    if not stated.get("dynamic") and "buckets" not in options:
-        # Dynamo remembers the sizes of earlier previews, which must not get this one padded.
-        options.setdefault("shapes", "exact")
-    compiled = torch.compile(
-        original,
-        backend="dynaxla",
-        dynamic=stated.get("dynamic"),
-        options=options | ours,
-        **_isolation(),
-    )
-    return Preview(device, *explain.observe(compiled, args, kwargs))
+    if stated or not _reaches_compiled(fn, args, kwargs):
+        compiled = _compiled_for(device, original, stated)
+        return Preview(device, *explain.observe(compiled, args, kwargs))
+    with (
+        retargeting.retargeted(functools.partial(_compiled_for, device)),
+        frame_hooks.beyond_recompile_limits(_EXTRA_GRAPHS, collections.Counter()),
+    ):
+        return Preview(device, *explain.observe(fn, args, kwargs))

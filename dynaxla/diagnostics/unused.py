@@ -1,18 +1,20 @@
-"""Warn at exit if the program asked for dynaxla, and never handed it a graph.
+"""Warn of code that was meant for dynaxla, and never reached it.
 
-A backend hears nothing of a call that bypasses the compiled function, so this cannot be known
-earlier, nor for one function among several.
+A backend hears nothing of a call that bypasses the compiled function. That a program handed over no
+graph at all is so known only at exit, and not for one function among several.
 """
 
 import atexit
+import contextlib
 import os
 import sys
 import warnings
 
 from dynaxla import events
-from dynaxla.compat import dynamo
+from dynaxla.compat import checkpointing, dynamo
 from dynaxla.diagnostics import text
 from dynaxla.errors import DynaxlaWarning
+from dynaxla.options import warn_once
 
 
 def watch() -> None:
@@ -22,6 +24,17 @@ def watch() -> None:
 
 def note_graph() -> None:
     atexit.unregister(_warn)
+
+
+def watch_checkpoints() -> contextlib.AbstractContextManager[None]:
+    def tell(reason: str, place: str) -> None:
+        warn_once(
+            f"a checkpointed function runs wholly in eager, for Dynamo cannot trace it: {reason}, "
+            f"at {place}. For a model of transformers', use dynaxla.optimize(model). Otherwise "
+            "compile the function inside the checkpoint, or do without the checkpoint"
+        )
+
+    return checkpointing.noting_breaks(tell)
 
 
 def _warn(pid: int) -> None:

@@ -77,8 +77,9 @@ def _check_fit(
         )
     for axis, (size, names) in enumerate(zip(shape, split, strict=False)):
         count = math.prod(dict(options.mesh)[each] for each in names)
-        # A size that changes is padded until it divides.
-        if isinstance(size, int) and size % count:
+        # A size that changes is padded until it divides. One that Dynamo fixes, as it does a last
+        # batch of one, stays whole: only a function's first call says that the mesh is unsuitable.
+        if isinstance(size, int) and size > 1 and size % count and not dynamo.recompile_reason():
             raise OptionError(
                 f"option 'shard' splits axis {axis} of {name} over {' and '.join(names)}, but its "
                 f"size {size} is not divisible by {count}. The mesh must divide it evenly"

@@ -50,6 +50,19 @@ def _one_by_one(operands: Sequence[Any], axes: Sequence[int | None], **parameter
 batching.primitive_batchers[_module_p] = _one_by_one
 
 
+def varying_alike(arrays: Sequence[Any], others: Sequence[Any] = ()) -> list[Any]:
+    """Under `jax.shard_map`, each is marked as differing between devices wherever any one does."""
+
+    def axes(x: Any) -> frozenset[Any]:
+        is_traced = isinstance(x, jax.core.Tracer)
+        return jax.typeof(x).manual_axis_type.varying if is_traced else frozenset()
+
+    every = frozenset().union(*map(axes, [*arrays, *others]))
+    missing = (tuple(every - axes(x)) for x in arrays)
+    pairs = zip(arrays, missing, strict=True)
+    return [jax.lax.pcast(x, names, to="varying") if names else x for x, names in pairs]
+
+
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A copy, also of the dtypes that NumPy knows only through JAX."""
     plain = tensor.detach().to(targets.HOST).resolve_conj().resolve_neg()
@@ -87,6 +100,7 @@ class Program:
         flag = [jax.core.ShapedArray((), np.dtype(np.int32))] if self.module.checks else []
         operands = [jnp.asarray(values[var]) for var in self.segment.inputs]
         computed = _module_p.bind(*operands, text=self.module.text, results=(*types, *flag))
+        computed = varying_alike(computed, operands)
         failure = computed.pop() if flag else np.int32(0)
         computed = with_nan(computed, failure) if flag else computed
         found = dict(zip(self.segment.outputs, computed, strict=True))

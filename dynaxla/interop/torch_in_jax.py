@@ -16,7 +16,7 @@ from dynaxla.frontend.decompositions import decompositions
 from dynaxla.interop import captures, results, trees
 from dynaxla.interop.functions import Recent
 from dynaxla.interop.module_state import ModuleState
-from dynaxla.interop.programs import Program, to_numpy
+from dynaxla.interop.programs import Program, to_numpy, varying_alike
 from dynaxla.interop.tracing import DOUBLES, JAX_TYPES, LONGS, TORCH_TYPES, ArrayType, Types
 from dynaxla.portable.modules import Record, as_module
 
@@ -119,7 +119,7 @@ class _Specialized:
 
     def _run(self, params: Any, inputs: Any, rng: Any, changing: Sequence[str]) -> tuple[Any, Any]:
         arrays, count = [*params, *self.state.load(changing), *inputs], len(self.forward.results)
-        outputs, failure = self._differentiable(arrays, rng)
+        outputs, failure = self._differentiable(varying_alike(arrays, [rng]), rng)
         self.state.store(self.written, outputs[count:], failure)
         return outputs[:count], failure
 

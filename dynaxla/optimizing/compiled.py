@@ -10,20 +10,24 @@ from typing import Any
 import torch
 
 from dynaxla import backend  # noqa: F401
-from dynaxla.compat import frame_hooks, hints
+from dynaxla.compat import checkpointing, frame_hooks, hints
 from dynaxla.options import VARYING
 
 Axes = Iterable[tuple[torch.Tensor, Sequence[int]]]
 
 # Beyond Dynamo's limit. Sizes of one, training and evaluation each double the graphs.
 _EXTRA_GRAPHS = 24
-_changing: ContextVar[Callable[[], Axes] | None] = ContextVar("changing", default=None)
+_calling: ContextVar[tuple[Callable[[], Axes], bool] | None] = ContextVar("calling", default=None)
 
 
 @contextlib.contextmanager
 def _hinted() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        if changing := _changing.get():
+        if call := _calling.get():
+            changing, is_of_transformers = call
+            if is_of_transformers:
+                # Its layers set a flag, and restore it before they return.
+                stack.enter_context(checkpointing.without_replayed_side_effects())
             stack.enter_context(hints.dynamic_axes(changing()))
             stack.enter_context(hints.without_notices())
         yield
@@ -44,6 +48,8 @@ def changing_axes(arguments: Iterable[Any]) -> Axes:
 
 
 class Compiled:
+    is_of_transformers = False
+
     def __init__(self, function: Any, options: Mapping[str, Any], name: str = "") -> None:
         """Reports call it by `name`, or else by that of the method which it wraps."""
         # Dynamo keeps graphs with the code, and counts them there, so each model gets its own.
@@ -55,9 +61,9 @@ class Compiled:
 
     def __call__(self, changing: Callable[[], Axes], /, *args: Any, **kwargs: Any) -> Any:
         """`changing` is asked only if Dynamo has to trace."""
-        token = _changing.set(changing)
+        token = _calling.set((changing, self.is_of_transformers))
         try:
             with frame_hooks.beyond_recompile_limits(_EXTRA_GRAPHS, self._extra_graphs):
                 return self._function(*args, **kwargs)
         finally:
-            _changing.reset(token)
+            _calling.reset(token)

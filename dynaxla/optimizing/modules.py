@@ -37,6 +37,7 @@ class Forward:
             return eager(*args, **kwargs)
 
         self._compiled = Compiled(forward, options)
+        self._compiled.is_of_transformers = type(module).__module__.startswith("transformers.")
         self._call: Callable[..., Any] = self._plain
         if _is_a(module, "transformers", "PreTrainedModel") and module.can_generate():  # type: ignore[operator]
             from dynaxla.optimizing.decoding import Decoder

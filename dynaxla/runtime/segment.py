@@ -52,6 +52,7 @@ class SegmentRunner:
         settings: Settings,
         weights: Collection[Var] = (),
         is_training: bool = False,
+        is_first_graph: bool = True,
     ) -> None:
         self.compiler = compiler
         self.segment = segment = compiler.segment
@@ -60,7 +61,7 @@ class SegmentRunner:
         self.followers: list[SegmentRunner] = []
         """Segments that will be run with the same sizes, and are worth compiling meanwhile."""
         self.shardings: Any = (
-            Shardings(segment, compiler.options) if compiler.options.mesh else None
+            Shardings(segment, compiler.options, is_first_graph) if compiler.options.mesh else None
         )
         self._weights, self._is_training = set(weights), is_training
         self._ranges = IntegerRanges.of(segment)

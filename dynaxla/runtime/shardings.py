@@ -57,7 +57,9 @@ def _trail_for(*options: Hashable) -> _Trail:
 
 
 class Shardings:
-    def __init__(self, segment: Segment, options: Options) -> None:
+    def __init__(self, segment: Segment, options: Options, is_first_graph: bool) -> None:
+        self._must_divide = is_first_graph
+        """Later calls, such as an epoch's last, run whole if they cannot be split."""
         self._segment, self._options = segment, options
         self._trail = _trail_for(segment.target, options.shard)
 
@@ -80,7 +82,8 @@ class Shardings:
 
     def split(self, var: Var, spec: BufferSpec, stored: Sharding) -> BufferSpec:
         for axis, names in enumerate(sharding_for(var, self._options) or ()):
-            if stored[spec.order.index(axis)] != names:
+            is_whole = stored[spec.order.index(axis)] != names
+            if is_whole and self._must_divide and spec.shape[axis] > 1:
                 raise OptionError(
                     f"option 'shard' splits axis {axis} of {var.name} over {' and '.join(names)}, "
                     f"but its size {spec.shape[axis]} is not divisible by "
@@ -89,6 +92,8 @@ class Shardings:
         return spec._replace(sharding=stored)
 
     def noting(self, var: Var, from_xla: FromXla) -> FromXla:
+        self._must_divide = False
+
         def download(result: xla.Buffer) -> torch.Tensor:
             tensor = from_xla(result)
             by_axis = dict(zip(var.tensor.order, sharding_of(result) or (), strict=False))

@@ -1,20 +1,19 @@
 """A storage is one buffer, and a view is only metadata. A write gives the storage a new buffer."""
 
 import math
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from dynaxla import events
+from dynaxla import events, locks
 from dynaxla.compat import pjrt, private_use, xla
 from dynaxla.devices import forks
 from dynaxla.devices.resident import ResidentDevice
 from dynaxla.ir import layout
 
-lock = threading.RLock()
+lock = locks.reentrant()
 """Held from looking at any storage until its execution is launched, which may consume its buffer."""
 
 # Nothing is mapped there, so code that takes one of these addresses for memory cannot harm any.

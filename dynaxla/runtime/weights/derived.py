@@ -1,7 +1,6 @@
 """The one cache of values derived from weights: what `freeze` folds, and copies on a device."""
 
 import dataclasses
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -10,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from dynaxla import locks
+from dynaxla.compat.storages import may_be_resized
 from dynaxla.compat.tensors import has_memory
 from dynaxla.runtime.weights.sharing import Sharing, note_slow
 from dynaxla.runtime.weights.watch import Watch
@@ -47,11 +47,6 @@ def layout_of(tensor: torch.Tensor, order: Sequence[int] | None = None) -> Hasha
     return axes, tensor.storage_offset(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
-def _may_be_resized() -> bool:
-    """FSDP frees and refills its weights' storages, which torch cannot do to a guarded one."""
-    return "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
-
-
 def find(key: Hashable, weight: torch.Tensor, sharing: Sharing) -> Any:
     """The value that some graph keeps for this one weight, or else None."""
     entry = _entries.get(weight.untyped_storage(), {}).get(key) if has_memory(weight) else None  # type: ignore[call-overload]
@@ -85,7 +80,7 @@ class DerivedValues:
         derive: Callable[[], Value],
     ) -> Value:
         """`key` holds all that the value depends on but the weights' values, their layouts too."""
-        if _may_be_resized() or not all(map(has_memory, weights)):
+        if any(map(may_be_resized, weights)) or not all(map(has_memory, weights)):
             return derive()
         entry = self._entry(key, weights[0].untyped_storage())
         if not (kept := entry.current(weights, sharing)):

@@ -8,7 +8,6 @@ from dynaxla.compat.tensors import float32_precision
 from dynaxla.compat.xla import AS_TUPLE
 from dynaxla.errors import require
 from dynaxla.ir.plan import Node, TensorType
-from dynaxla.lowering.table import PORTABLE
 from dynaxla.targets.base import CostModel, Target
 
 # JAX passes more as one tuple.
@@ -20,10 +19,10 @@ class Plugin(Target):
 
     # From the data sheet of a TPU v5e, where a float32 product takes six passes.
     cost_model = CostModel(flops=30e12, weight_bytes=0.8e12, activation_bytes=0.8e12)
-    rules = PORTABLE
 
     def __init__(self, platform: str) -> None:
-        self.name = platform
+        # No rule is its own, but a JAX function is lowered for it.
+        self.name = self.rules = platform
 
     def flags_for_arguments(self, count: int) -> dict[str, Any]:
         return {AS_TUPLE: True} if self.name == "tpu" and count > _MOST_TPU_ARGUMENTS else {}
