@@ -3,7 +3,12 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import Callable
+import shlex
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from dynaxla.compat import xla  # noqa: F401
@@ -25,23 +30,32 @@ def torch_store() -> tuple[Any, int, int] | None:
     return next(dist.rendezvous("env://")) if int(os.environ.get("WORLD_SIZE") or 1) > 1 else None
 
 
-def connect(address: str, rank: int, count: int, silence: int, lost: Callable[..., None]) -> Any:
-    """Rank 0 hosts the service. After `silence` seconds without a word from a rank, it is `lost`."""
-    kept = []
-    if rank == 0:
-        kept.append(_jax.get_distributed_runtime_service(address, count, heartbeat_timeout=silence))
+def start_service(host: str, count: int, silence: int) -> tuple[int, int]:
+    """The two ports of `coordination_service.py`, which runs in a process of its own."""
+    script = Path(__file__).with_name("coordination_service.py")
+    command = [sys.executable, "-P", str(script), host, str(count), str(silence)]
+    quiet: Any = {"stdin": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    process = subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True, **quiet)
+    assert process.stdout
+    _keep(process)
+    if not (ports := process.stdout.readline().split()):
+        raise RuntimeError(f"XLA's coordination service did not start: {shlex.join(command)}")
+    return int(ports[0]), int(ports[1])
+
+
+def connect(host: str, ports: Sequence[int], rank: int, silence: int) -> Coordinator:
+    _keep(socket.create_connection((host, ports[1])))
     coordinator = _jax.get_distributed_runtime_client(
-        address,
-        rank,
-        heartbeat_timeout=silence,
-        missed_heartbeat_callback=lost,
-        shutdown_on_destruction=False,
+        f"{host}:{ports[0]}", rank, heartbeat_timeout=silence, shutdown_on_destruction=False
     )
     coordinator.connect()
-    # Their destructors would wait for ranks that may be gone.
-    for each in (*kept, coordinator):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+    _keep(coordinator)
     return coordinator
+
+
+def _keep(value: object) -> None:
+    """Until the process ends. A destructor would wait for ranks that may be gone."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def cpu_client_keywords(coordinator: Coordinator, rank: int, count: int, host: str) -> Any:

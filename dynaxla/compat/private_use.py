@@ -101,6 +101,10 @@ def returned_arguments(op: OpOverload) -> list[str | None]:
     return [names.get(frozenset(alias.before_set)) if alias else None for alias in aliases]
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_autograd_node() is not None
+
+
 def is_accumulating_gradient() -> bool:
     node = torch._C._current_autograd_node()
     return node is not None and type(node).__name__ == "AccumulateGrad"

@@ -2,9 +2,12 @@
 
 import functools
 import itertools
+import json
 import os
+import queue
 import socket
-import time
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,49 +20,43 @@ SILENCE_SECONDS = 20
 """A process that has not been heard of for so long counts as dead."""
 PATIENCE_SECONDS = 600
 """For a live process, which may be compiling."""
-_POLL_MILLISECONDS = 500
 
 
 class Hosts:
-    def __init__(self, rank: int, count: int) -> None:
-        self.rank, self.count = rank, count
-        self.coordinator: coordination.Coordinator = None
+    def __init__(self, coordinator: coordination.Coordinator, rank: int, count: int) -> None:
+        self.coordinator, self.rank, self.count = coordinator, rank, count
         self.address = ""
         """At which the others reach this process."""
-        self._loss = ""
         self._rounds = itertools.count()
+        self._failure = ""
 
-    def note_loss(self, *status: Any) -> None:
-        self._loss = " ".join(map(str, status)).partition("\n")[0]
-
-    def _heard_from(self, rank: int, key: str) -> str:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not self._loss and time.monotonic() < deadline:
-            try:
-                return self.coordinator.blocking_key_value_get(f"{key}/{rank}", _POLL_MILLISECONDS)
-            except RuntimeError as error:
-                if "DEADLINE_EXCEEDED" not in str(error):
-                    self.note_loss(error)
-        if self._loss:
-            raise DynaxlaError(
-                f"a process of the mesh has ended, or cannot be reached: {self._loss}"
+    def _meet(self) -> str:
+        """Wait until each process has come here or has ended. Return what is wrong, if anything."""
+        everyone, answers = range(self.count), queue.SimpleQueue[Any]()
+        # XLA's call has no time limit, and cannot be interrupted.
+        ask = self.coordinator.get_live_nodes
+        threading.Thread(target=lambda: answers.put(ask(everyone)), daemon=True).start()
+        try:
+            live = answers.get(timeout=PATIENCE_SECONDS)
+        except queue.Empty:
+            return (
+                f"rank {self.rank} has waited {PATIENCE_SECONDS} s for the others. Every process "
+                "must make the same calls on a mesh"
             )
-        raise DynaxlaError(
-            f"rank {self.rank} has waited {PATIENCE_SECONDS} s for rank {rank}. Every process must "
-            "make the same calls on a mesh"
-        )
+        ended = ", ".join(str(rank) for rank in everyone if rank not in live)
+        return ended and f"rank {ended} of the mesh has ended, or cannot be reached"
 
     def agree(self, fact: str) -> None:
         """Raise in every process, unless all state the same. Each would else run another program."""
         number = next(self._rounds)
-        key = f"dynaxla/{number}"
-        try:
-            self.coordinator.key_value_set(f"{key}/{self.rank}", fact)
-            if number > 1:
-                self.coordinator.key_value_delete(f"dynaxla/{number - 2}/{self.rank}")
-        except RuntimeError as error:
-            self.note_loss(error)
-        facts = [self._heard_from(rank, key) for rank in range(self.count)]
+        self.coordinator.key_value_set(f"dynaxla/{number}/{self.rank}", fact)
+        if number > 1:
+            self.coordinator.key_value_delete(f"dynaxla/{number - 2}/{self.rank}")
+        self._failure = self._failure or self._meet()
+        if self._failure:
+            raise DynaxlaError(self._failure)
+        stated = dict(self.coordinator.key_value_dir_get(f"dynaxla/{number}/"))
+        facts = [stated[f"dynaxla/{number}/{rank}"] for rank in range(self.count)]
         if len(set(facts)) > 1:
             ranks = {f: [str(r) for r, own in enumerate(facts) if own == f] for f in facts}
             told = "; ".join(f"rank {', '.join(own)}: {f}" for f, own in ranks.items())
@@ -77,13 +74,26 @@ def _own_address() -> str:
         return probe.getsockname()[0]
 
 
-def _meeting_point(store: Any, rank: int, own: str) -> str:
+def _from_first(store: Any, rank: int, make: Callable[[], list[Any]]) -> list[Any]:
     key = f"dynaxla/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/coordinator"
     if rank == 0:
-        with socket.create_server((own, 0)) as free:
-            port = free.getsockname()[1]
-        store.set(key, f"{own}:{port}")
-    return store.get(key).decode()
+        store.set(key, json.dumps(make()))
+    return json.loads(store.get(key))
+
+
+def _free_port(host: str) -> int:
+    with socket.create_server((host, 0)) as free:
+        return free.getsockname()[1]
+
+
+def _join_cpus(store: Any, rank: int, count: int) -> Hosts:
+    own = _own_address()
+    first, *ports = _from_first(
+        store, rank, lambda: [own, *coordination.start_service(own, count, SILENCE_SECONDS)]
+    )
+    hosts = Hosts(coordination.connect(first, ports, rank, SILENCE_SECONDS), rank, count)
+    hosts.address = own
+    return hosts
 
 
 @functools.cache
@@ -91,22 +101,16 @@ def joined(platform: str) -> Hosts | None:
     """None if this process is alone."""
     given: dict[str, Any] = {}
     if found := coordination.torch_store():
-        store, rank, count = found
-        hosts = Hosts(rank, count)
-        hosts.address = _own_address()
-        meeting = _meeting_point(store, rank, hosts.address)
         if platform == HOST:
-            facts = meeting, rank, count, SILENCE_SECONDS
-            hosts.coordinator = coordination.connect(*facts, hosts.note_loss)
-            return hosts
+            return _join_cpus(*found)
+        (store, rank, count), own = found, _own_address()
+        [meeting] = _from_first(store, rank, lambda: [f"{own}:{_free_port(own)}"])
         given = {"coordinator_address": meeting, "num_processes": count, "process_id": rank}
         given |= {"coordinator_bind_address": meeting, "heartbeat_timeout_seconds": SILENCE_SECONDS}
         if platform == "cuda":
             given["local_device_ids"] = int(os.environ.get("LOCAL_RANK", 0))
     if (given or platform == "tpu") and (state := coordination.connect_through_jax(**given)):
-        hosts = Hosts(*state[1:])
-        hosts.coordinator = state[0]
-        return hosts if hosts.count > 1 else None
+        return Hosts(*state) if state[2] > 1 else None
     return None
 
 

@@ -21,6 +21,11 @@ generator = torch.Generator(HOST)
 by_name: dict[str, "ResidentDevice"] = {}
 """By torch's name, such as ``pjrt:0``."""
 
+_DISABLED = "xla_disable_hlo_passes"
+_FOR_AN_OUTLINE = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_enable_concurrency_optimized_scheduler": False,
+}
 _COLLECTIVE = re.compile(
     r"= (\(.*?\)|\S+) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)\("
 )
@@ -68,7 +73,9 @@ class OutlinedDevice(ResidentDevice):
         """On one device, between executions."""
 
     def compile(self, module: hlo.Module | bytes, flags: Mapping[str, Any]) -> xla.LoadedExecutable:
-        return super().compile(module, {**flags, "xla_backend_optimization_level": 0})
+        # The CPU's compiler would hold all gradients whole, to reduce them at once.
+        passes = f"{flags.get(_DISABLED, '')},cpu-all-reduce-combiner"
+        return super().compile(module, {**flags, **_FOR_AN_OUTLINE, _DISABLED: passes})
 
     def put(self, tensor: torch.Tensor, sharding: pjrt.Sharding = ()) -> xla.Buffer:
         return pjrt.outline(self.handle, tensor.shape, remote.numpy_dtype(tensor.dtype), sharding)

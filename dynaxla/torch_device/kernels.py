@@ -28,6 +28,7 @@ VIEWS = (
 )
 
 _MASKS = (torch.bool, torch.uint8)
+_zeros = Kernel(aten.zeros.default, aten.zeros.default)
 _copy = Kernel(aten.copy_.default, aten.copy.default)
 _convert = Kernel(aten._to_copy.default, aten._to_copy.default)
 _index = Kernel(aten.index.Tensor, aten.index.Tensor)
@@ -57,6 +58,12 @@ def empty(
 ) -> Tensor:
     like = torch.empty(size, dtype=dtype, device="meta", memory_format=memory_format)
     return storages.blank(host.owner_of(device), like.dtype, size, like.stride())
+
+
+@kernel(aten.zeros.default)
+def zeros(size: Sequence[int], **keywords: Any) -> Tensor:
+    """A blank storage reads as zeros. Autograd asks for those of each result that was not used."""
+    return (empty if private_use.is_in_backward() else _zeros)(size, **keywords)
 
 
 @kernel(aten.empty_like.default)

@@ -140,7 +140,7 @@ def device(
             _register()
             _made[key] = made = resident.add(*key[:2], found)
             if isinstance(made, OutlinedDevice):
-                made.held_bytes = functools.partial(storages.held_bytes, made)
+                made.held_bytes = functools.partial(storages.buffer_bytes, made)
         if chosen.mesh:
             checkpoints.install()
             latest_mesh[:] = [_made[key]]

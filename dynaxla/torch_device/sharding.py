@@ -99,6 +99,17 @@ def _moved(tensor: torch.Tensor, owner: ResidentDevice, split: pjrt.Sharding) ->
     return moved.fill_(math.nan if tensor.is_floating_point() else 0)
 
 
+def _repoint(tensor: torch.Tensor, moved: torch.Tensor) -> None:
+    """It stays the same object, so that weights stay tied and an optimizer keeps them."""
+    if not tensor.is_meta:
+        tensor.data = moved
+        return
+    if isinstance(tensor, torch.nn.Parameter):
+        moved = torch.nn.Parameter(moved, tensor.requires_grad)
+    vars(moved).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, moved)
+
+
 @torch.no_grad()
 def _shard_module(module: torch.nn.Module, how: Any) -> None:
     named = [
@@ -113,9 +124,10 @@ def _shard_module(module: torch.nn.Module, how: Any) -> None:
     for key, tensor in {id(tensor): tensor for _, tensor in named}.items():
         buckets.note_weight(tensor.shape)
         gradient, split = tensor.grad, splits.get(key, ())
-        tensor.data = _moved(tensor.detach(), owner, split)
+        _repoint(tensor, _moved(tensor.detach(), owner, split))
         if gradient is not None:
-            gradient.data = _moved(gradient, owner, split)
+            _repoint(gradient, _moved(gradient, owner, split))
+            tensor.grad = gradient
 
 
 def _from_part(part: torch.Tensor, axes: Any) -> torch.Tensor:

@@ -51,6 +51,8 @@ class _Tensor(NamedTuple):
 class _ResidentCall(Call):
     operands: Sequence[_Tensor] = ()
     results: Sequence[_Tensor] = ()
+    splits: dict[torch.Size, pjrt.Sharding] | None = None
+    """Of the results, by their shapes. Known after the first run."""
 
 
 class _Splits:
@@ -61,10 +63,20 @@ class _Splits:
         self.of_inputs: dict[Var, pjrt.Sharding] = {}
         self.models: dict[int, tuple[_Splits, Var]] = {}
         """For a gradient, by position: the input of a forward segment that it is split like."""
+        self.forwards: list[_Splits] = []
+        self.of_results: Mapping[torch.Size, pjrt.Sharding] = {}
+
+    def _of(self, tensor: torch.Tensor) -> pjrt.Sharding:
+        """The zero gradient of an unused result, such as the logits, is split as that was."""
+        if storage_of(tensor).is_blank:
+            for forward in self.forwards:
+                if split := forward.of_results.get(tensor.shape):
+                    return split
+        return storages.sharding_of(tensor)
 
     def follow(self, settings: Settings, slots: Slots) -> Settings:
         self.of_inputs = {
-            var: storages.sharding_of(slots[var.index]) if self._runner.is_resident(var) else ()
+            var: self._of(slots[var.index]) if self._runner.is_resident(var) else ()
             for var in self._runner.segment.inputs
         }
         results = tuple(
@@ -89,6 +101,7 @@ class ResidentRunner(SegmentRunner):
 
     def split_like(self, forward: "ResidentRunner", gradients: Sequence[tuple[Var, Any]]) -> None:
         """Otherwise XLA may leave a split weight's gradient whole on every device."""
+        self.shardings.forwards.append(forward.shardings)
         inputs = set(forward.segment.inputs)
         positions = {var: position for position, var in enumerate(self.segment.outputs)}
         for var, gradient in gradients:
@@ -219,6 +232,11 @@ class ResidentRunner(SegmentRunner):
         for result in call.results:
             if result.var in by_var:
                 slots[result.var.index] = self._tensor(result, by_var[result.var])
+        if self.shardings:
+            if call.splits is None:
+                made = (slots[result.var.index] for result in reversed(call.results))
+                call.splits = {x.shape: own for x in made if (own := storages.sharding_of(x))}
+            self.shardings.of_results = call.splits
 
     def _place_of(self, check: Any) -> str:
         return node_at(self.segment, check.location).describe()

@@ -106,25 +106,33 @@ def storage_of(tensor: torch.Tensor) -> Storage:
     return tensor.untyped_storage().resident  # type: ignore[attr-defined]
 
 
-def held_bytes(owner: ResidentDevice | None = None) -> int:
-    """On all this process's devices, or else on one of `owner`'s."""
+def _storages() -> list[Storage]:
     with lock:
-        storages = list(_live)
-    if owner:
-        return sum(each.bytes_per_device() for each in storages if each.owner is owner)
-    real = (each for each in storages if each.owner.has_values)
+        return list(_live)
+
+
+def held_bytes() -> int:
+    """On all this process's devices."""
+    real = (each for each in _storages() if each.owner.has_values)
     return sum(each.bytes_per_device() * len(each.owner.handle.local) for each in real)
 
 
+def buffer_bytes(owner: ResidentDevice) -> int:
+    """On one of its devices, without the storages that are yet to be filled."""
+    own = (each for each in _storages() if each.owner is owner and each.buffer is not None)
+    return sum(each.bytes_per_device() for each in own)
+
+
 def wait_for_all() -> None:
-    for storage in list(_live):
+    for storage in _storages():
         if storage.buffer is not None and storage.owner.has_values:
             storage.buffer.block_until_ready()
 
 
 def _require_room(owner: ResidentDevice, size: int) -> None:
     """A blank storage has no buffer yet, but on CUDA this is when running out would show."""
-    held = held_bytes(owner) * len(owner.handle.local)
+    held = sum(each.bytes_per_device() for each in _storages() if each.owner is owner)
+    held *= len(owner.handle.local)
     if held + size * len(owner.handle.local) / len(owner.handle.devices) > owner.capacity:
         raise torch.OutOfMemoryError(
             f"{owner.place} is out of memory. Tried to allocate {size / 2**30:,.2f} GiB; tensors "
