@@ -21,6 +21,12 @@ class _Positional(torch.nn.Module):
         return self.model(**named)[0]
 
 
+def export(model, inputs, path, **settings):
+    names = list(inputs)
+    wrapped, examples = _Positional(model, names).eval(), tuple(inputs.values())
+    torch.onnx.export(wrapped, examples, str(path), input_names=names, dynamo=False, **settings)
+
+
 def _peer(load):
     """`load` takes the path of an ONNX file, and gives a function of a dict of arrays."""
 
@@ -30,10 +36,8 @@ def _peer(load):
         def call(**inputs):
             if not loaded:
                 # The peers of a row have one temporary folder, and the first exports for both.
-                path, names = Path(tempfile.gettempdir(), "model.onnx"), list(inputs)
-                if not path.exists():
-                    wrapped, examples = _Positional(model, names).eval(), tuple(inputs.values())
-                    torch.onnx.export(wrapped, examples, str(path), input_names=names, dynamo=False)
+                if not (path := Path(tempfile.gettempdir(), "model.onnx")).exists():
+                    export(model, inputs, path)
                 loaded.append(load(str(path)))
             return [torch.from_numpy(loaded[0]({name: x.numpy() for name, x in inputs.items()}))]
 
@@ -42,8 +46,7 @@ def _peer(load):
     return compile_
 
 
-@_peer
-def onnxruntime(path):
+def load_onnxruntime(path):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -52,6 +55,9 @@ def onnxruntime(path):
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda arrays: session.run(None, arrays)[0]
+
+
+onnxruntime = _peer(load_onnxruntime)
 
 
 @_peer

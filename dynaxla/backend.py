@@ -53,7 +53,9 @@ _BACKWARD = " (backward)"
 unused.watch()
 with naming_missing_hooks():
     optimizers.install()
-    frame_hooks.install(python_numbers.as_in_python, python_random.as_in_python, unused.watch_checkpoints)
+    frame_hooks.install(
+        python_numbers.as_in_python, python_random.as_in_python, unused.watch_checkpoints
+    )
 
 
 @events.noting_failure()

@@ -47,7 +47,7 @@ def main():
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=getattr(torch, args.dtype))
     quantization.quantize_(model, SCHEMES[args.scheme]())
-    model.compile(backend="dynaxla")
+    dynaxla.optimize(model)
     streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 
     def answer(label, chat, streamer=None):

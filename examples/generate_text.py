@@ -33,8 +33,7 @@ def main():
         return tokens
 
     expected = generate("eager")
-    # torch.compile(model).generate(...) would call the original forward, and never reach XLA.
-    model.forward = torch.compile(model.forward, backend="dynaxla")
+    dynaxla.optimize(model)
     generate("dynaxla, compiling")
     tokens = generate("dynaxla")
 

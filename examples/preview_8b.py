@@ -1,6 +1,6 @@
 """Would an 8B Llama train on 64 devices? This needs none, and no memory for the model.
 
-    python examples/preview_8b.py [--layers 2]
+python examples/preview_8b.py [--layers 2]
 """
 
 import argparse

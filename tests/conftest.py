@@ -18,6 +18,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """torch cannot forget a device, so all other tests run before the first is made."""
+    items.sort(key=lambda item: item.path.parent.name == "resident")
+
+
 def pytest_collection_finish():
     """All is imported by now, and the collector need not walk it again and again."""
     gc.freeze()

@@ -30,7 +30,29 @@ def holder() -> str:
 def take(name: str, module: Any) -> None:
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
+    before = torch._C._accelerator_getAccelerator(), torch._C._get_accelerator()
     _setup_privateuseone_for_python_backend(name, module)
+    # It would be `torch.accelerator` now, and libraries would move the user's models to it unasked.
+    torch._C._accelerator_getAccelerator = lambda: before[0]
+    torch._C._get_accelerator = lambda check=False: before[1]
+    _answer_for(torch.get_device_module(before[0]) if before[0] else module)
+
+
+def _answer_for(module: Any) -> None:
+    """These calls of `torch.accelerator` would ask the slot for an allocator, which it lacks."""
+    answers: dict[str, Callable[..., Any]] = {
+        "isAllocatorInitialized": lambda: True,
+        "getDeviceStats": lambda _: {
+            "allocated_bytes": {"all": {"current": module.memory_allocated()}}
+        },
+        "getMemoryInfo": module.mem_get_info,
+        "synchronizeDevice": module.synchronize,
+        "emptyCache": module.empty_cache,
+        "resetPeakStats": lambda _: None,
+        "resetAccumulatedStats": lambda _: None,
+    }
+    for question, answer in answers.items():
+        setattr(torch._C, f"_accelerator_{question}", answer)
 
 
 @functools.cache

@@ -106,7 +106,9 @@ def _held_by(value: Any) -> list[Any]:
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, torch.nn.Module):
-        return [part for module in value.modules() for part in (module, vars(module).get("forward"))]
+        return [
+            part for module in value.modules() for part in (module, vars(module).get("forward"))
+        ]
     if isinstance(value, tuple | list | dict):
         return list(value.values() if isinstance(value, dict) else value)[:_MOST_ITEMS]
     is_plain = not isinstance(value, type | types.ModuleType | torch.Tensor)
@@ -118,7 +120,9 @@ def _reaches_compiled(*roots: Any) -> bool:
     level = {id(root): root for root in roots}
     for _ in range(_SEARCH_DEPTH):
         level = {id(held): held for value in level.values() for held in _held_by(value)}
-        callables = (x for x in level.values() if isinstance(x, types.FunctionType | torch.nn.Module))
+        callables = (
+            x for x in level.values() if isinstance(x, types.FunctionType | torch.nn.Module)
+        )
         if any(dynamo.is_optimized(x) or dynamo.uncompiled(x)[1] for x in callables):
             return True
     return False

@@ -66,7 +66,9 @@ class Program:
                 kind = (
                     ResidentRunner if targets.named(planned.target).is_resident else SegmentRunner
                 )
-                runner = kind(compiler, plan.settings, plan.parameters, is_training, not graph.trigger)
+                runner = kind(
+                    compiler, plan.settings, plan.parameters, is_training, not graph.trigger
+                )
                 self.runners.append(runner)
                 stages.append(Stage(runner.run, freed, runner))
             else:

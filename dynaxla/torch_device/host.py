@@ -52,7 +52,9 @@ _FROM_THE_HOST = ("indices", "scalars", "batch_sizes", "lengths", "input_lengths
 
 def upload(owner: ResidentDevice, tensor: torch.Tensor, is_lazy: bool = False) -> torch.Tensor:
     """With its strides, if it is dense."""
-    dense = storages.blank(owner, tensor.dtype, tensor.shape, torch.empty_like(tensor, device="meta").stride())
+    dense = storages.blank(
+        owner, tensor.dtype, tensor.shape, torch.empty_like(tensor, device="meta").stride()
+    )
     if tensor.numel():
         transfers.replace(dense, tensor, is_lazy)
     return dense

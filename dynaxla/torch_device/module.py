@@ -1,6 +1,7 @@
 """``torch.pjrt``: what torch and its libraries ask of a device's module, as of ``torch.cuda``."""
 
 import contextlib
+import sys
 from typing import Any
 
 import torch
@@ -8,6 +9,9 @@ import torch
 from dynaxla.devices import forks, resident
 from dynaxla.runtime.resident import batches, checks
 from dynaxla.runtime.resident import storage as storages
+
+# Without this, a checkpoint would not restore the generator, and draw other numbers in backward.
+_initialized = True
 
 
 def is_available() -> bool:
@@ -61,6 +65,12 @@ def current_stream(device: Any = None) -> Stream:
 
 def memory_allocated(device: Any = None) -> int:
     return storages.held_bytes()
+
+
+def mem_get_info(device: Any = None) -> tuple[int, int]:
+    """The bytes that no tensor holds, and all that the first device has."""
+    total = int(min(next(iter(resident.by_name.values())).capacity, sys.maxsize))
+    return total - memory_allocated(), total
 
 
 def empty_cache() -> None:

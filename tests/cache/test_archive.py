@@ -18,7 +18,7 @@ import torch
 
 import dynaxla
 from dynaxla import files
-from dynaxla.cache import archive, entry, folder
+from dynaxla.cache import archive, entry, fitness, folder
 from dynaxla.cache.store import Store
 from tests.cache.test_store import ROOMY, made_up
 from tests.cli.test_commands import as_json, command
@@ -41,6 +41,17 @@ def exported(tmp_path, monkeypatch):
     assert (outcome["exported"], list(outcome["skipped"])) == (3, ["0" * 64])
     monkeypatch.setenv("DYNAXLA_CACHE_DIR", str(tmp_path / "new" / "cache"))
     return path
+
+
+def test_a_tpus_entry_is_imported_without_starting_the_tpu():
+    check(torch.sin, torch.ones(3), options={"cache": True, "device": "cpu"})
+    store = Store(folder.location())
+    header = store.read(store.files()[0].key).header
+    parts = {part: value for part, value in header.parts.items() if part != "cpu"}
+    parts["device"] = "tpu TPU v5e libtpu"
+    assert not fitness.objection(dataclasses.replace(header, parts=parts))
+    older = dataclasses.replace(header, parts=parts | {"jaxlib": "0.1"})
+    assert "another version of jaxlib" in fitness.objection(older)
 
 
 def test_an_imported_cache_is_warm_and_foreign_entries_are_skipped(exported, monkeypatch):

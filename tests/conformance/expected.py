@@ -5,9 +5,18 @@ from tests.conformance.suites import SUITES
 
 _INEXACT_IN_EAGER = "Eager's is up to 1e-6 from SciPy's value, and dynaxla's within 1e-13."
 _OTHER_STRIDES = "The device has the strides of torch's shape function, or dense ones."
-_STRIDED = ("nonzero_static", "nn.functional.max_unpool2d", "linalg.lstsq", "linalg.lstsq.grad_oriented")
+_STRIDED = (
+    "nonzero_static",
+    "nn.functional.max_unpool2d",
+    "linalg.lstsq",
+    "linalg.lstsq.grad_oriented",
+)
 CAUSES = {
-    **{(suite, entry): _OTHER_STRIDES for suite in ("device", "device-gradients") for entry in _STRIDED},
+    **{
+        (suite, entry): _OTHER_STRIDES
+        for suite in ("device", "device-gradients")
+        for entry in _STRIDED
+    },
     ("dynamic", "mode"): "The most frequent value occurs twice, and dynaxla gives its other index.",
     **{("float64", f"special.bessel_{kind}"): _INEXACT_IN_EAGER for kind in ("j0", "j1", "y1")},
 }

@@ -1,13 +1,15 @@
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 import dynaxla
-from examples import train_gpt
+from examples import chat_from_bundle, train_gpt
 from tests.hub import DISTILGPT2, MINILM, pretrained
 
 EXAMPLES = Path(train_gpt.__file__).parent
@@ -106,6 +108,47 @@ def test_generation(run, tmp_path):
     assert "Same tokens as eager: True" in output
     assert dynaxla.stats().executions >= 48
     assert dynaxla.stats().xla_compiles <= 8
+
+
+def script(name, *arguments):
+    """In a process of its own."""
+    command = [sys.executable, EXAMPLES / name, *map(str, arguments)]
+    return subprocess.check_output(command, text=True)
+
+
+def test_fine_tuning_on_a_device_resumes_with_eagers_losses(tmp_path):
+    tokenizer = pretrained(transformers.AutoTokenizer, DISTILGPT2)
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, initializer_range=0.5)
+    for part in (tokenizer, transformers.GPT2LMHeadModel(config)):
+        part.save_pretrained(tmp_path)
+
+    def losses(file, *arguments):
+        output = script("finetune_on_device.py", tmp_path / file, "--model", tmp_path, *arguments)
+        return list(map(float, re.findall(r"loss ([\d.]+)", output)))
+
+    got = losses("ours.pt", "--steps=2") + losses("ours.pt", "--steps=4")
+    assert got == pytest.approx(losses("eager.pt", "--steps=4", "--platform=eager"), abs=2e-4)
+
+
+def test_a_preview_of_a_large_llama():
+    output = script("preview_8b.py", "--layers=1", "--devices=8", "--length=128")
+    assert re.search(r"on each device: [\d.]+ GiB at the peak", output) and "all-gather" in output
+
+
+def test_chat_from_a_bundle_has_eagers_tokens(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=64, num_hidden_layers=2, initializer_range=0.5, eos_token_id=None, **sizes
+    )
+    model = transformers.LlamaForCausalLM(config).eval()
+    chat_from_bundle.export(model).save(tmp_path / "bundle")
+    bundle = dynaxla.load(tmp_path / "bundle")
+    for length in (150, 3):
+        prompt = torch.randint(64, (1, length))
+        wanted = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=6)[
+            0, length:
+        ]
+        assert list(chat_from_bundle.answer(bundle, prompt[0].tolist(), 6)) == wanted.tolist()
 
 
 def test_training_through_an_ode_solver(run):
