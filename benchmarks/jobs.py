@@ -134,7 +134,10 @@ def _train(tiny: bool, is_optimized: bool) -> dict:
     found["losses"] = [log[key] for log in logs for key in ("loss", "eval_loss") if key in log]
     if is_optimized:
         found |= _counts()
-        trained = {"dynaxla": trainer, "eager": transformers.Trainer(plain, arguments)}
+        trained = {
+            "dynaxla": trainer,
+            "eager": transformers.Trainer(plain, arguments, None, rows, rows),
+        }
         steps = {name: _step_of(each) for name, each in trained.items()}
         batches = [{"batch": _collate(rows[at : at + 8])} for at in range(0, 16 if tiny else 80, 8)]
         turns = [in_turns(steps, [batch]) for batch in batches]

@@ -1,6 +1,7 @@
 """What moves to and from ``dynaxla.device("cpu")``: ``python -m benchmarks.resident``."""
 
 import copy
+import functools
 from pathlib import Path
 
 import torch
@@ -83,11 +84,13 @@ def _train(layers: int) -> dict:
         batches = torch.randint(2048, (2, 4, 64))
         dynaxla.reset_stats()
         assert_close(*(step(batches) for step in steps), rtol=1e-4, atol=0)
-    stats, peak = dynaxla.stats(), _peak_of(lambda: steps[0](batches))
+    stats = dynaxla.stats()
+    peak, accumulating = (_peak_of(functools.partial(steps[0], batches[:n])) for n in (1, 2))
     state = 4 * sum(weight.nbytes for weight in model.parameters())
     needed = state + _saved_bytes(model, fast, batches[0].to(model.device))
     counts = {"executions": stats.executions, "compilations": stats.xla_compiles + stats.disk_hits}
-    return counts | {"bytes moved": _moved(stats), "peak / needed": peak / needed}
+    memory = {"peak / needed": accumulating / needed, "with one micro-batch": peak / needed}
+    return counts | {"bytes moved": _moved(stats)} | memory
 
 
 def step(scratch: Path, tiny: bool) -> dict:

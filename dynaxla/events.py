@@ -29,7 +29,7 @@ class Stats:
     weight_uploads: int = 0
     """Times that a parameter or buffer was copied there."""
     device_bytes: int = 0
-    """What this process's tensors hold now on the devices of `dynaxla.device`. No reset zeroes it."""
+    """What this process's tensors hold now on resident devices. No reset zeroes it."""
     fallback_ops: dict[str, int] = field(default_factory=dict)
     """Calls that ran in ATen, by op. Views, host steps, seeds and write-backs do not count."""
     delegated_ops: dict[str, int] = field(default_factory=dict)
@@ -82,7 +82,8 @@ def stats() -> Stats:
     """Return a snapshot of the process-wide counters."""
     with _lock:
         fields: dict[str, Any] = {**_totals, **copy.deepcopy(_by_op)}
-    return Stats(**fields | {name: read() for name, read in gauges.items()})
+    fields |= {name: read() for name, read in gauges.items()}
+    return Stats(**fields)
 
 
 def reset_stats() -> None:

@@ -114,7 +114,8 @@ def _summary(report: Report) -> Iterator[str]:
     yield from _some([text.of_break(found) for found in report.breaks])
     for module in report.eager_modules if report.graphs else ():
         where = f"{module.name} ({short_path(module.source)})"
-        yield f"{where} ran in eager for about {module.seconds:.1f} s: compile it too, as dynaxla.optimize does"
+        advice = "compile it too, as dynaxla.optimize does"
+        yield f"{where} ran in eager for about {module.seconds:.1f} s: {advice}"
     if totals["recompiles"]:
         yield f"{text.counted(totals['recompiles'], 'recompilation')}: see `dynaxla recompiles`"
     elif report.graphs:
@@ -123,8 +124,8 @@ def _summary(report: Report) -> Iterator[str]:
 
 def _to_paste(report: Report) -> Iterator[str]:
     for function, words in list(report.to_paste.items())[:1]:
-        is_call = words.startswith("dynaxla.")
-        yield f"{'in place of compiling' if is_call else 'add to torch.compile of'} {function}: {words}"
+        how = "in place of compiling" if words.startswith("dynaxla.") else "add to torch.compile of"
+        yield f"{how} {function}: {words}"
 
 
 @click.command(context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})

@@ -1,4 +1,4 @@
-"""A function that Dynamo has traced. A bundle needs this without importing Dynamo, which is slow."""
+"""A function that Dynamo has traced. A bundle needs it, but not Dynamo's slow import."""
 
 import re
 from dataclasses import dataclass

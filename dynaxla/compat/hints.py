@@ -32,7 +32,7 @@ def dynamic_axes(axes: Iterable[tuple[torch.Tensor, Sequence[int]]]) -> Iterator
 
 
 def without_notices() -> contextlib.AbstractContextManager[object]:
-    """transformers gives loggers a `warning_once` and an `info_once`, which would break the graph."""
+    """transformers gives loggers a `warning_once` and an `info_once`, which break graphs."""
     methods = {getattr(logging.Logger, name, None) for name in ("warning_once", "info_once")}
     config = torch._dynamo.config
     return config.patch(ignore_logger_methods=config.ignore_logger_methods | (methods - {None}))

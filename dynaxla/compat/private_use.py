@@ -61,10 +61,10 @@ def _prototype(index: int, dtype: torch.dtype, is_inference: bool) -> torch.Tens
     capsule = torch.to_dlpack(torch.empty(1, dtype=torch.uint8, device="cpu"))
     signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     managed = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
-    (ctypes.c_int32 * 2).from_address(managed + 8)[:] = _DLPACK_EXTENSION, index
+    (ctypes.c_int32 * 2).from_address(managed + 8)[:] = [_DLPACK_EXTENSION, index]
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         nothing = torch._C._from_dlpack(capsule)[:0].view(dtype)
-        tensor = torch._C._acc.create_empty_tensor((0,), dtype)  # type: ignore[attr-defined]
+        tensor = torch._C._acc.create_empty_tensor((0,), dtype)
         tensor.data = nothing
     return tensor
 
@@ -92,7 +92,7 @@ def metadata_only(op: OpOverload) -> Callable[..., Any]:
     return functools.partial(op.redispatch, _CPU)
 
 
-def has_kernel(op: OpOverload, key: str) -> bool:
+def has_kernel(op: Any, key: str) -> bool:
     return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
 
 
@@ -106,7 +106,7 @@ def _inputs(op: OpOverload) -> list[tuple[str, str]]:
     return [(a.name, str(a.type)) for a in op._schema.arguments if not a.is_out]
 
 
-def writing_forms(op: OpOverload) -> list[OpOverload]:
+def writing_forms(op: Any) -> list[Any]:
     """The in-place and ``out=`` overloads that compute what `op` does."""
     name = op.overloadpacket.__name__.removesuffix("_functional")
     packets = filter(None, (getattr(_aten, each, None) for each in (name, f"{name}_")))
@@ -117,7 +117,7 @@ def writing_forms(op: OpOverload) -> list[OpOverload]:
 
 def returned_arguments(op: OpOverload) -> list[str | None]:
     """For each value that it returns, the written argument that this is."""
-    arguments = [a for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    arguments: Any = [a for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
     names = {frozenset(a.alias_info.before_set): a.name for a in arguments}
     aliases = (value.alias_info for value in op._schema.returns)
     return [names.get(frozenset(alias.before_set)) if alias else None for alias in aliases]

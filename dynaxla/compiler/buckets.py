@@ -91,7 +91,7 @@ class Ladder:
             self.highest[name] = max(self.highest[name], value)
 
     def choose(self, values: Values, compiled: list[Sizing], slowdown: float = 0.0) -> Sizing:
-        """The tight sizing for `values`: one of `compiled` if that is nearly as good as a new one."""
+        """The tight sizing for `values`: one of `compiled`, if a new one would gain little."""
         self.observe(values)
         slowdown = slowdown or self.slowdown
         stated = {name: self._stated(name, value) for name, value in values.items()}

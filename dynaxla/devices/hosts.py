@@ -47,7 +47,7 @@ class Hosts:
         return ended and f"rank {ended} of the mesh has ended, or cannot be reached"
 
     def agree(self, fact: str) -> None:
-        """Raise in every process, unless all state the same. Each would else run another program."""
+        """Raise in every process, unless all state the same. Their programs would else differ."""
         number = next(self._rounds)
         self.coordinator.key_value_set(f"dynaxla/{number}/{self.rank}", fact)
         if number > 1:

@@ -66,7 +66,7 @@ class OutlinedDevice(ResidentDevice):
 
     def __init__(self, place: torch.device, platform: str, axes: pjrt.Axes) -> None:
         super().__init__(place, HOST, remote.local_mesh(HOST, 0, axes), None)
-        self.platform, self.capacity = platform, float("inf")
+        self.stands_for, self.capacity = platform, float("inf")
         self.runs: list[tuple[int, collections.Counter[tuple[str, int]]]] = []
         """For each execution: the bytes in use on one device, and its collectives by size."""
         self.held_bytes: Callable[[], int] = int

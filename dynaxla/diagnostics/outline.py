@@ -28,7 +28,7 @@ def _amount(count: float) -> str:
 class Outline:
     """Print it, or read its attributes. All bytes are those of one device."""
 
-    platform: str
+    target: str
     mesh: dict[str, int]
     result: Any
     executions: int
@@ -41,7 +41,7 @@ class Outline:
 
     def _lines(self) -> Iterator[str]:
         axes = " x ".join(f"{name}={size}" for name, size in self.mesh.items()) or "one device"
-        yield f"preview for {self.platform}, {axes}: {text.counted(self.executions, 'execution')}"
+        yield f"preview for {self.target}, {axes}: {text.counted(self.executions, 'execution')}"
         peak, held = _amount(self.peak_bytes), _amount(self.held_bytes)
         yield f"on each device: {peak} at the peak, and {held} held afterwards"
         for kind in dict.fromkeys(each.kind for each in self.collectives):
@@ -64,4 +64,4 @@ def observe(device: OutlinedDevice, call: Callable[[], Any]) -> Outline:
     found.sort(key=lambda each: -each.bytes * each.times)
     peak = max([held, *(used for used, _ in device.runs)])
     mesh = dict(device.handle.axes)
-    return Outline(device.platform, mesh, result, len(device.runs), held, peak, found)
+    return Outline(device.stands_for, mesh, result, len(device.runs), held, peak, found)

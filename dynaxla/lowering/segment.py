@@ -98,7 +98,7 @@ def finish(
     aliases: Mapping[int, int],
     passes: Iterable[Callable[[hlo.Block], None]],
 ) -> hlo.Module:
-    """The module being built. If one of its checks fails, its donated arguments stay as they are."""
+    """The module being built. If a check fails, its donated arguments stay as they are."""
     builder = hlo.builder()
     if builder.failure is not None:
         for argument, position in aliases.items():

@@ -38,7 +38,7 @@ class _StoredLayer(cache_utils.StaticLayer):
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         self.new = keys, values
         rows = torch.arange(keys.shape[2], device=keys.device) + self.cumulative_length
-        old = self.keys, self.values
+        old: Any = self.keys, self.values
         return tuple(a.index_copy(2, rows, b.to(a.dtype)) for a, b in zip(old, self.new))  # noqa: B905
 
 
@@ -107,7 +107,7 @@ class Decoder:
         config = model.config.get_text_config(decoder=True)
         self._lengths = kv_store.lengths_for(getattr(config, "max_position_embeddings", None))
         self._empty_rows: dict[Any, list[tuple[torch.Tensor, ...]]] = {}
-        """For each layer, keys and values of no batch and no length, as the last prompt had them."""
+        """For each layer, keys and values like the last prompt's, of no batch and no length."""
         resolved = resolve(options)
         self._has_store = hints.can_trace_static_cache(model) and not targets.requested(resolved)
         buckets = {"keys[0][0]": kv_store.BATCHES, "keys[0][2]": self._lengths}
@@ -196,7 +196,7 @@ class Decoder:
             else self._as_it_comes(keyword, cache, kwargs)
         )
         if type(cache) is DynamicCache and self._precision() not in self._empty_rows:
-            layers = cache.layers if _is_uniform(cache.layers) else []
+            layers: Any = cache.layers if _is_uniform(cache.layers) else []
             self._empty_rows[self._precision()] = [
                 tuple(x[:0, :, :0].clone() for x in (layer.keys, layer.values)) for layer in layers
             ]

@@ -1,8 +1,8 @@
 """Memory with room for a KV cache to grow, so that a step neither copies it nor changes its shape.
 
-The caller's cache stays an ordinary `DynamicCache`, whose tensors are views of the filled rows. Rows
-are only ever appended, so no view changes. If anyone replaces one, as beam search does, the cache is
-moved to a new store.
+The caller's cache stays an ordinary `DynamicCache`, whose tensors are views of the filled rows.
+Rows are only ever appended, so no view changes. If anyone replaces one, as beam search does, the
+cache is moved to a new store.
 """
 
 import math
@@ -38,7 +38,8 @@ def _apart(whole: torch.Tensor, batch: int) -> Iterator[torch.Tensor]:
     """Each item's first `batch` rows, in a storage of its own that has room for the others."""
     storage, size = whole.untyped_storage(), whole[0].nbytes
     for start in range(0, whole.nbytes, size):
-        yield whole.new_empty(0).set_(storage[start : start + size], 0, (batch, *whole.shape[2:]))
+        own, shape = storage[start : start + size], (batch, *whole.shape[2:])
+        yield whole.new_empty(0).set_(own, 0, shape, whole.stride()[1:])
 
 
 def with_spare_rows(tensor: torch.Tensor) -> torch.Tensor:

@@ -24,6 +24,7 @@ class Forward:
     """Takes the place of one module's `forward`, which PEFT calls without `__call__`."""
 
     is_compiled = True
+    _own: Any
 
     def __init__(self, module: torch.nn.Module, options: Mapping[str, Any]) -> None:
         own = vars(module).get("forward")

@@ -39,9 +39,8 @@ def _skipping(plan: Plan, segment: Segment) -> tuple[set[Node], set[Var]]:
             # Attention clears its padding.
             if not node.returns_many or not node.traits.multiply_adds:
                 values.update(node.results)
-        elif node.op.is_pointwise or node.op.packet in _RESHAPES:
-            if not sums.isdisjoint(node.reads()):
-                sums.update(node.results)
+        elif (node.op.is_pointwise or node.op.packet in _RESHAPES) and sums & set(node.reads()):
+            sums.update(node.results)
     return nodes, values | sums
 
 

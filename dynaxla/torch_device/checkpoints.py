@@ -1,7 +1,7 @@
 """Have ``torch.distributed.checkpoint`` save and load a split tensor part by part.
 
-It asks every tensor whether it has three methods. Plain tensors cannot have methods of their own, so
-`torch.Tensor` gets them as attributes that only a tensor with a split storage has.
+It asks every tensor whether it has three methods. Plain tensors cannot have methods of their own,
+so `torch.Tensor` gets them as attributes that only a tensor with a split storage has.
 """
 
 import functools

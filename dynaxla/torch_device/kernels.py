@@ -100,7 +100,7 @@ def resize(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Tens
     like = torch.empty(size, dtype=x.dtype, device="meta", memory_format=memory_format)
     if like.shape == x.shape and memory_format is None:
         return x
-    storage, offset = storage_of(x), x.storage_offset()
+    storage, offset = storage_of(x), int(x.storage_offset())
     if like.numel() and (offset + like.numel()) * x.itemsize > storage.nbytes:
         count = storage.nbytes // x.itemsize
         old = storage.view(x.dtype, (count,), (1,))
@@ -231,16 +231,12 @@ def index_put_(
     values = (
         values if isinstance(values, Tensor) else torch.tensor(values, dtype=x.dtype, device=HOST)
     )
-    [first, *rest] = indices
-    is_masked = not rest and first is not None and first.dtype is torch.bool and is_ours(first)
-    if (
-        is_masked
-        and not accumulate
-        and values.numel() == 1
-        and first.shape == x.shape[: first.ndim]
-    ):  # type: ignore[union-attr]
+    first: Any = indices[0]
+    is_masked = len(indices) == 1 and is_ours(first) and first.dtype is torch.bool
+    is_filled = is_masked and not accumulate and values.numel() == 1
+    if is_filled and first.shape == x.shape[: first.ndim]:
         # This needs no count on the host.
-        mask = first.reshape(*first.shape, *[1] * (x.ndim - first.ndim))  # type: ignore[union-attr]
+        mask = first.reshape(*first.shape, *[1] * (x.ndim - first.ndim))
         return x.masked_fill_(mask, values.reshape(()) if is_ours(values) else values.item())
     return _index_put(x, _positions(x, indices), values, accumulate)
 

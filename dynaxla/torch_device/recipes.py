@@ -24,7 +24,7 @@ from dynaxla.runtime.resident import batches, steps, transfers
 from dynaxla.runtime.resident import storage as storages
 from dynaxla.runtime.resident.steps import Access, Step
 from dynaxla.runtime.resident.storage import Held, storage_of
-from dynaxla.runtime.resident.windows import window_of
+from dynaxla.runtime.resident.windows import window_in
 from dynaxla.torch_device import buckets
 
 Arguments = dict[str, Any]
@@ -125,7 +125,7 @@ class _Draft:
         return steps.symbol(self.symbols.setdefault(size, own)[0])
 
     def dim(self, place: Hashable, size: int, capacity: int = 0, follows: bool = True) -> Dim:
-        """`capacity` is the buffer's, where it has padding. With `follows`, it may be an operand's size."""
+        """`capacity` is a padded buffer's. With `follows`, it may be an operand's size."""
         if self.is_general and size >= steps.SMALLEST_SYMBOL:
             is_known = follows and (size in self.symbols) != (size in self.constants)
             if capacity or (is_known and size in self.symbols):
@@ -137,7 +137,7 @@ class _Draft:
     def access(self, var: Var, tensor: torch.Tensor, held: Held | None) -> Access:
         if held is None or not tensor.numel():
             return Access(var, tensor.dtype, None)
-        window, numbers = window_of(held, tensor.shape, tensor.stride(), tensor.storage_offset())
+        window, numbers = window_in(held, tensor)
         self.window_numbers += numbers
         return Access(var, tensor.dtype, window, len(numbers), tensor.is_conj(), tensor.is_neg())
 
@@ -147,10 +147,10 @@ class _Draft:
             buckets.note_weight(tensor.shape)
         held = storage.held
         if held.shape != held.extent and tensor.numel():
-            edges = window_of(held, tensor.shape, tensor.stride(), tensor.storage_offset())[0].edges
+            edges = window_in(held, tensor)[0].edges
             # A flat buffer's length says nothing of the sizes that the tensor will have next.
-            covered = (e for e in edges or () if e.axis is not None and e.is_covered)
-            padded = {e.axis: e.extent for e in covered if e.extent != tensor.shape[e.axis]}
+            covered = {e.axis: e.extent for e in edges or () if e.axis is not None and e.is_covered}
+            padded = {axis: n for axis, n in covered.items() if n != tensor.shape[axis]}
         shape = [
             self.dim((name, tensor.ndim, axis), n, padded.get(axis, 0), follows=False)
             for axis, n in enumerate(tensor.shape)
@@ -181,7 +181,8 @@ class _Draft:
         elif type(value) is int and parameter.is_size:
             return self.dim(place, value)
         elif type(value) is int and parameter.is_operand and self.takes_numbers and self.learns:
-            if abs(value) < 2**63 and buckets.keeps_changing((self.op, place), value):
+            fits = abs(value) < 2**63
+            if fits and buckets.keeps_changing((self.op, place), value):
                 self.ints.append(value)
                 return self._operand(int)
         return None if isinstance(value, torch.Generator) else value
@@ -199,7 +200,7 @@ class _Draft:
         order = storages.dense_order(tensor.shape, tensor.stride())
         if order is None or tensor.storage_offset():
             span = storages.span_of(tensor.shape, tensor.stride())
-            return Held.exactly(tensor.dtype, [span and span + tensor.storage_offset()])
+            return Held.exactly(tensor.dtype, [span and span + int(tensor.storage_offset())])
         pairs = zip(tensor.shape, var.tensor.shape, strict=True)
         extent = [n if isinstance(dim, int) else self.symbols[n][1] for n, dim in pairs]
         stored = (tuple(dims[axis] for axis in order) for dims in (tensor.shape, extent))

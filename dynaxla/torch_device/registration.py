@@ -55,7 +55,7 @@ def _ruled() -> Iterator[tuple[Any, Kernel]]:
                 yield form, Kernel(form, op.function)
 
 
-def _restore(storage: torch.UntypedStorage, location: str) -> Any:
+def _restore(storage: Any, location: str) -> Any:
     """For ``torch.load``. The bytes are uploaded when a tensor has given them a type."""
     if not location.startswith(RESIDENT_TYPE):
         return None

@@ -148,7 +148,8 @@ def _from_part(part: torch.Tensor, axes: Any) -> torch.Tensor:
         if rest or numbers[-1] - numbers[0] >= len(numbers):
             raise DynaxlaError(
                 f"axis {axis} of this process's part has size {shape[axis]}, which cannot be "
-                f"shared evenly among its {len(numbers)} neighbouring devices along {' and '.join(split[axis])}"
+                f"shared evenly among its {len(numbers)} neighbouring devices along "
+                f"{' and '.join(split[axis])}"
             )
         shape[axis], box[axis] = each * count, range(each * numbers[0], each * (numbers[-1] + 1))
     whole = _blank(owner, part.dtype, shape, split)

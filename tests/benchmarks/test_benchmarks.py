@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks import flops, limits, llamacpp, report
+from benchmarks import flops, limits, llamacpp, report, resident
 from benchmarks.workloads import select
 from dynaxla.kernels import tiles
 
@@ -124,3 +124,10 @@ def test_backward_counts_twice_the_flops_of_forward():
         with flops.counter() as counter:
             fn().sum().backward()
         assert counter.get_total_flops() == 3 * forward
+
+
+@pytest.mark.slow
+def test_little_moves_to_and_from_a_resident_device(tmp_path):
+    [step] = resident.step(tmp_path, tiny=True).values()
+    assert step["bytes moved"] < 10_000 and step["executions"] <= 40 and not step["compilations"]
+    assert step["with one micro-batch"] <= 1.15

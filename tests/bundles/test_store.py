@@ -5,6 +5,8 @@ import math
 import os
 import random
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,8 +14,8 @@ import safetensors.torch
 import torch
 
 import dynaxla
-from dynaxla.bundles import store
-from tests.helpers import fails_on_oldest_torch
+from dynaxla.bundles import replanning, store
+from tests.helpers import fails_on_oldest_torch, latest_executable
 
 VERSION_1 = Path(__file__).parent / "version-1"
 """Written by the first release. It is never regenerated: every later release must run it."""
@@ -64,6 +66,36 @@ def test_a_bundle_of_version_2_still_runs():
         torch.testing.assert_close(bundle(rows, -math.inf), (table[rows] * 2, math.inf))
     with pytest.raises(IndexError):
         bundle(torch.tensor([4, 0]), -math.inf)
+
+
+@pytest.mark.parametrize("is_readable", [True, False])
+def test_a_bundle_of_version_3_runs_by_its_graph_or_else_by_its_programs(is_readable, monkeypatch):
+    """Written by 0.3.0, and never regenerated."""
+    path = VERSION_1.with_name("version-3")
+    assert strictly_read(path)["version"] == 3
+    if not is_readable:
+        monkeypatch.setattr(replanning, "plan_of", lambda *_: None)
+    bundle, weight = dynaxla.load(path), torch.arange(12.0).view(3, 4)
+    for rows in (2, 7):
+        x = torch.randn(rows, 4)
+        torch.testing.assert_close(bundle(x), (x @ weight.T).relu())
+    assert (bundle._native is not None) == is_readable and dynaxla.stats().executions == 2
+
+
+@pytest.mark.slow
+def test_a_restart_neither_traces_nor_compiles_and_calls_our_kernels(tmp_path):
+    dynaxla.export(torch.nn.Linear(256, 256), (torch.ones(64, 256),)).save(tmp_path / "bundle")
+    before, x = contents(tmp_path / "bundle"), torch.ones(64, 256)
+    bundle = dynaxla.load(tmp_path / "bundle")
+    bundle(x)
+    assert "dynaxla_" in latest_executable().hlo_modules()[0].to_string()
+    assert contents(tmp_path / "bundle") == before
+    code = (
+        "import sys, torch, dynaxla; dynaxla.load(sys.argv[1])(torch.ones(64, 256));"
+        "print(dynaxla.stats().xla_compiles, 'torch._dynamo' in sys.modules)"
+    )
+    command = [sys.executable, "-c", code, tmp_path / "bundle"]
+    assert subprocess.check_output(command, text=True).split() == ["0", "False"]
 
 
 @fails_on_oldest_torch("cannot export a NaN argument")

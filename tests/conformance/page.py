@@ -36,8 +36,8 @@ non-contiguous inputs.
 - Under `export`, the samples become one bundle, which is then called. Its results are contiguous,
   so strides are not compared. What needs ATen, or what `torch.export` refuses, is excluded.
 - *On the device*, the samples are moved to [`dynaxla.device("cpu")`](resident.md) and run without
-  `torch.compile`; sparse ones are left out, and random values are not compared. *Padded* takes every
-  size and number for one that changes. An error there may have another type than eager's.
+  `torch.compile`; sparse ones are left out, and random values are not compared. *Padded* takes
+  every size and number for one that changes. An error there may have another type than eager's.
 - *Wholly on XLA* means that `stats().fallback_ops` stayed empty. An entry that only makes a view,
   or that Dynamo folds away, counts too.
 

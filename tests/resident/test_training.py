@@ -11,7 +11,19 @@ from torch.testing import assert_close
 import dynaxla
 from tests.helpers import on_xla, slow_except
 
-OPTIMIZERS = "AdamW SGD Adam Adadelta Adagrad Adamax ASGD NAdam RAdam RMSprop Rprop".split()
+OPTIMIZERS = [
+    "AdamW",
+    "SGD",
+    "Adam",
+    "Adadelta",
+    "Adagrad",
+    "Adamax",
+    "ASGD",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+]
 
 
 def deep():

@@ -222,7 +222,7 @@ def test_lora_under_trainer_has_eagers_losses(tmp_path, is_inside):
     [
         (torch.sin, {}, TypeError, "torch.nn.Module"),
         (torch.compile(torch.nn.ReLU(), backend="eager"), {}, TypeError, "torch.compile"),
-        (torch.nn.ReLU(), {"freez": True}, dynaxla.OptionError, "did you mean 'freeze'"),
+        (torch.nn.ReLU(), {"freese": True}, dynaxla.OptionError, "did you mean 'freeze'"),
     ],
 )
 def test_bad_arguments_are_refused_at_once(model, options, error, message):

@@ -84,7 +84,7 @@ class Batch:
         floats: Sequence[float] = (),
         is_split_stated: bool = False,
     ) -> None:
-        """`storages` are those of its reads and its writes. Each is blank, pending or has a buffer."""
+        """`storages` are those that it reads and writes: blank, pending or with a buffer."""
         slots = tuple(map(self._slot, storages))
         self.entries.append((step, slots))
         self.ints += ints

@@ -82,7 +82,8 @@ class _Splits:
         results = tuple(
             (at, other.of_inputs.get(var, ())) for at, (other, var) in self.models.items()
         )
-        stated = {"shardings": tuple(self.of_inputs.values()), "result_shardings": results}
+        inputs = tuple(self.of_inputs.values())
+        stated: dict[str, Any] = {"shardings": inputs, "result_shardings": results}
         if not stated.items() <= vars(settings).items():
             self._runner.forget_calls()
             return sharding.ShardedSettings(**vars(settings) | stated)

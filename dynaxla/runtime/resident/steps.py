@@ -27,8 +27,8 @@ class Access(NamedTuple):
     dtype: torch.dtype
     window: Window | None
     """None if it has no elements, or is read while blank."""
-    count: int = 0
-    """Of the window's numbers."""
+    number_count: int = 0
+    """How many the window takes."""
     is_conj: bool = False
     is_neg: bool = False
 
@@ -69,7 +69,7 @@ def emit(
     ints: Iterator[Value],
     floats: Iterator[Value],
 ) -> None:
-    """Apply it to the `buffers` of its `slots`, which are those of its reads and then its writes."""
+    """Apply it to the `buffers` of its `slots`, those of its reads and then its writes."""
     builder, symbols = hlo.builder(), dict[str, sizes.Dim]()
     builder.location = step.name
     for number, capacity in enumerate(step.capacities):
@@ -78,7 +78,8 @@ def emit(
         symbols[f"s{number}"] = sizes.symbol(name, SMALLEST_SYMBOL, capacity)
     emitter = Emitter(symbols)
     accesses = [*step.reads, *step.writes]
-    places = [(a, slot, [next(ints) for _ in range(a.count)]) for a, slot in zip(accesses, slots)]  # noqa: B905
+    pairs = zip(accesses, slots, strict=True)
+    places = [(a, slot, [next(ints) for _ in range(a.number_count)]) for a, slot in pairs]
     for read, slot, numbers in places[: len(step.reads)]:
         shape = emitter.shape(read.var.tensor.shape)
         if read.window is None:
@@ -87,10 +88,8 @@ def emit(
             x = access.read(buffers[slot], read.window, shape, numbers)
             emitter.values[read.var] = read.with_signs(bool_bytes.normalized(x))
     for var in step.numbers:
-        number = next(floats if var.type is float else ints)
-        emitter.values[var] = weak = hlo.convert(
-            number, HLO_TYPES[NUMBER_TYPES[var.type]]
-        ).labelled(())
+        given, dtype = next(floats if var.type is float else ints), NUMBER_TYPES[var.type]
+        emitter.values[var] = weak = hlo.convert(given, HLO_TYPES[dtype]).labelled(())
         weak.weak = True
     if step.node:
         emitter.emit(step.node)

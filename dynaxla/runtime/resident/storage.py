@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +14,7 @@ from dynaxla.devices.resident import ResidentDevice
 from dynaxla.ir import layout
 
 lock = locks.reentrant()
-"""Held from looking at any storage until its execution is launched, which may consume its buffer."""
+"""Held from looking at any storage until the launch that may consume its buffer."""
 
 # Nothing is mapped there, so code that takes one of these addresses for memory cannot harm any.
 _FIRST_ADDRESS, _ADDRESSES = 1 << 60, 1 << 62
@@ -64,7 +64,7 @@ class Storage:
         with lock:
             room = self.nbytes + _ALIGNMENT - self.nbytes % _ALIGNMENT
             address, _used = _FIRST_ADDRESS + _used, (_used + room) % _ADDRESSES
-        made = private_use.new_storage(address, self.owner.place, self.nbytes)
+        made: Any = private_use.new_storage(address, self.owner.place, self.nbytes)
         # Its own methods would ask an allocator, and there is none.
         vars(made).update(resident=self, clone=self._clone, new=self.new)
         self._in_torch = weakref.ref(made)

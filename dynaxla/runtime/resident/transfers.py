@@ -16,7 +16,7 @@ from dynaxla.runtime.resident import batches, checks, steps
 from dynaxla.runtime.resident import storage as storages
 from dynaxla.runtime.resident.steps import Access, Step
 from dynaxla.runtime.resident.storage import Held, Storage, storage_of
-from dynaxla.runtime.resident.windows import Window, window_of
+from dynaxla.runtime.resident.windows import Window, window_in, window_of
 from dynaxla.targets import HOST
 
 # A smaller upload keeps its bytes on the host too, until it is written: see `spread`.
@@ -104,7 +104,7 @@ def relayout(
     held = Held(tensor.dtype, tuple(shape[axis] for axis in order), tuple(extent[a] for a in order))
     target = storages.allocate(source.owner, held)
     target.split = split
-    window, numbers = window_of(source.held, shape, tensor.stride(), tensor.storage_offset())
+    window, numbers = window_in(source.held, tensor)
     padded = [axis for axis, n in enumerate(shape) if steps.SMALLEST_SYMBOL <= n != extent[axis]]
     step = _copying(
         tensor.dtype,
@@ -129,7 +129,7 @@ def _settled(storage: Storage) -> xla.Buffer:
 
 def _download(storage: Storage) -> torch.Tensor:
     """All its bytes. If other processes hold parts, they must all ask at once."""
-    _, shape, extent = storage.held
+    shape = storage.held.shape
     if storage.split and storage.owner.hosts:
         storage = relayout(storage.whole(), range(len(shape)), shape, ())
     with checks.as_on_cuda():
@@ -138,7 +138,7 @@ def _download(storage: Storage) -> torch.Tensor:
 
 
 def _box_of(tensor: torch.Tensor) -> tuple[pjrt.Box, list[int | None]] | None:
-    """If it is a box in the buffer as that is: the box, and each of its axes' number in the tensor."""
+    """If it is a box in its buffer: that box, and the tensor's axis along each side."""
     dtype, shape, _ = storage_of(tensor).held
     axes = {s: axis for axis, (n, s) in enumerate(zip(tensor.shape, tensor.stride())) if n > 1}  # noqa: B905
     box, numbers = [], []

@@ -9,6 +9,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from dynaxla.ir import layout
 from dynaxla.runtime.resident.storage import Held
 
@@ -100,3 +102,7 @@ def window_of(
     edges_only = tuple(edge for edge, _ in found)
     assert math.prod(edge.extent for edge in edges_only) == math.prod(held.extent)
     return Window(held.extent, edges_only), [start for _, start in found if start]
+
+
+def window_in(held: Held, tensor: torch.Tensor) -> tuple[Window, list[int]]:
+    return window_of(held, tensor.shape, tensor.stride(), int(tensor.storage_offset()))

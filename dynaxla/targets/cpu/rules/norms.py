@@ -27,7 +27,7 @@ _FEWEST_ROWS = 8
 
 
 def _in_blocks(x: Value, by_sample: bool, *gradient: Value) -> tuple[Value, ...] | None:
-    """Each block's true rows and two sums, as [(batch,) blocks, channels]. None if it won't suit."""
+    """Each block's true rows and two sums, as [(batch,) blocks, channels]. None if unsuitable."""
     tile, channels, area = kernel_calls.tile(), x.extent[1], math.prod(x.extent[2:])
     is_last = minor_letter(x, "nc" + "s" * (x.ndim - 2)) == "c"
     is_fixed = all(isinstance(n, int) for n in x.shape[1:])
