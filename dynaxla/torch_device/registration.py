@@ -48,7 +48,9 @@ def _ruled() -> Iterator[tuple[Any, Kernel]]:
         names = [parameter.name for parameter in op.parameters]
         # Such as `zeros_like`, whose result may be on another device than its operand.
         is_like = "device" in names and "self" in names
-        if facts.view or facts.host or facts.uninitialized or facts.addresses_storage or is_like:
+        is_special = facts.view or facts.host or facts.uninitialized or facts.addresses_storage
+        # A step without results would never run, nor so its check.
+        if is_special or is_like or (op.returns_nothing and not op.written):
             continue
         for form in [op.function, *private_use.writing_forms(op.function)]:
             if not private_use.has_kernel(form, "CompositeImplicitAutograd"):

@@ -17,6 +17,9 @@ CAUSES = {
         for suite in ("device", "device-gradients")
         for entry in _STRIDED
     },
+    ("device-gradients", "linalg.householder_product"): (
+        "Each op agrees with eager, but their rounding adds up to 2.1 times eager's error."
+    ),
     ("dynamic", "mode"): "The most frequent value occurs twice, and dynaxla gives its other index.",
     **{("float64", f"special.bessel_{kind}"): _INEXACT_IN_EAGER for kind in ("j0", "j1", "y1")},
 }

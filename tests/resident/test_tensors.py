@@ -53,6 +53,12 @@ def test_an_op_without_a_rule_runs_on_the_host_and_is_counted(device):
     assert dynaxla.stats().fallback_ops == {"aten.linalg_matrix_exp.default": 1}
 
 
+def test_an_op_that_only_checks_raises(device):
+    assert_close(torch.linalg.inv(torch.eye(2, device=device) * 2).cpu(), torch.eye(2) / 2)
+    with pytest.raises(torch.linalg.LinAlgError):
+        torch.linalg.inv(torch.zeros(2, 2, device=device))
+
+
 def test_mixing_devices_and_running_out_of_memory_raise_as_on_cuda(device):
     x = torch.ones(3, device=device)
     with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
