@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 from jax.experimental import pallas as pl
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 from torch.utils.checkpoint import checkpoint
 
@@ -100,7 +100,10 @@ def test_preview_for_tpu_takes_a_pallas_kernel():
 
 def test_from_jax_takes_shard_map_on_a_mesh():
     split = jax.shard_map(
-        jnp.sin, mesh=AbstractMesh((4,), ("data",)), in_specs=P("data"), out_specs=P("data")
+        jnp.sin,
+        mesh=AbstractMesh((4,), ("data",), (AxisType.Auto,)),
+        in_specs=P("data"),
+        out_specs=P("data"),
     )
     op = dynaxla.from_jax(lambda x: split(x))
     fast = compiled(lambda x: op(x), mesh={"data": 4}, shard={"x": ("data",)})
