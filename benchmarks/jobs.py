@@ -210,7 +210,7 @@ def _restart(folder: Path, tiny: bool) -> dict:
 
 
 def restart(scratch: Path, tiny: bool) -> dict:
-    """A new process loads MiniLM's bundle, with a warm cache. The time includes importing JAX."""
+    """A new process loads MiniLM's bundle, with a warm cache. It has imported torch, not JAX."""
     alone(scratch, _export, scratch / "bundle", tiny)
     return alone(scratch, _restart, scratch / "bundle", tiny)
 

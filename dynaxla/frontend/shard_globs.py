@@ -1,6 +1,5 @@
-"""Match the globs of the option `shard` to a graph's parameters and inputs."""
+"""Check that the globs of the option `shard` suit a graph's parameters and inputs."""
 
-import fnmatch
 import inspect
 import math
 import re
@@ -13,34 +12,14 @@ from torch.fx import GraphModule
 from dynaxla.compat import dynamo, frame_hooks
 from dynaxla.compat.pjrt import Sharding
 from dynaxla.errors import OptionError
-from dynaxla.ir.plan import Var
+from dynaxla.frontend.shard_names import dotted, first_match, matches
 from dynaxla.options import Options, warn_once
 
-_SUBSCRIPT = re.compile(r"\[(\d+)\]|\['([^']*)'\]")
 _POSITIONAL = re.compile(r"^args\[(\d+)\]")
 _NAMES_SHOWN = 12
 
 _matched: set[tuple[Any, str]] = set()
 """The globs that some graph has had a use for; after a graph break, the next one need not."""
-
-
-def _dotted(name: str) -> str:
-    return _SUBSCRIPT.sub(lambda found: f".{found[1] or found[2]}", name)
-
-
-def _matches(glob: str, name: str) -> bool:
-    """``self.layers[0].weight`` also goes by ``layers.0.weight``, as in a state dict."""
-    spellings = [whole := _dotted(name), whole.partition(".")[2]]
-    return any(s and fnmatch.fnmatchcase(s, g) for s in spellings for g in (glob, _dotted(glob)))
-
-
-def _first_match(name: str, options: Options) -> tuple[str, Sharding] | None:
-    return next((entry for entry in options.shard if _matches(entry[0], name)), None)
-
-
-def sharding_for(var: Var, options: Options) -> Sharding | None:
-    found = _first_match(var.name, options)
-    return found and found[1]
 
 
 def with_parameter_names(names: Sequence[str], variables: Mapping[str, Any]) -> list[str]:
@@ -87,7 +66,7 @@ def _check_fit(
 
 
 def _unmatched(glob: str, names: Iterable[str]) -> str:
-    known = list(dict.fromkeys(re.sub(r"^(self|fn|kwargs)\.", "", _dotted(n)) for n in names))
+    known = list(dict.fromkeys(re.sub(r"^(self|fn|kwargs)\.", "", dotted(n)) for n in names))
     rest = f", and {len(known) - _NAMES_SHOWN} more" if len(known) > _NAMES_SHOWN else ""
     return (
         f"in option 'shard', {glob!r} matches no parameter or input. "
@@ -102,11 +81,11 @@ def checked_names(module: GraphModule, names: Sequence[str], options: Options) -
     values = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
     shapes = {n: v.shape for n, v in zip(names, values, strict=False) if torch.is_tensor(v)}
     for name, shape in shapes.items():
-        if found := _first_match(name, options):
+        if found := first_match(name, options):
             _check_fit(name, shape, *found, options)
     known = [*shapes, *with_parameter_names(list(_within_reach(variables)), variables)]
     for glob, _ in options.shard:
-        if any(_matches(glob, name) for name in known):
+        if any(matches(glob, name) for name in known):
             _matched.add((options.shard, glob))
         elif is_outermost and (not dynamo.break_after(module) or _holds_a_module(variables)):
             raise OptionError(_unmatched(glob, known))

@@ -16,7 +16,7 @@ from dynaxla.compat.tensors import has_memory
 from dynaxla.compiler.records import Variant
 from dynaxla.devices.transfer import BufferSpec, FromXla
 from dynaxla.errors import OptionError
-from dynaxla.frontend.shard_globs import sharding_for
+from dynaxla.frontend.shard_names import sharding_for
 from dynaxla.ir.plan import Segment, TensorType, Var
 from dynaxla.options import Options
 from dynaxla.runtime.operands import Slots

@@ -134,8 +134,6 @@ def copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
         source, owner = source.expand(target.shape), storage_of(target).owner
         if not target.numel() or transfers.patch_own_parts(target, source):
             return target
-        if owner.hosts and target.ndim:
-            owner.hosts.agree(str(list(target.shape)))
         if transfers.replace(target, source, dispatch.is_optimizing() and target.numel() == 1):
             return target
         return _copy(target, host.upload(owner, source))
@@ -153,6 +151,9 @@ def to_copy(x: Tensor, *, device: Any = None, **keywords: Any) -> Tensor:
     )
     if is_here:
         return _convert(x, **keywords)
+    # Not in `copy`: each process loads a checkpoint's tensors in an order of its own.
+    if device.type == RESIDENT_TYPE and x.ndim and (others := host.owner_of(device).hosts):
+        others.agree(str(list(x.shape)))
     return copy(empty_like(x, device=device, **keywords), x)
 
 

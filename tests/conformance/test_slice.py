@@ -57,7 +57,7 @@ def test_entry_matches_eager_wholly_on_xla(suite, entry):
 
 def test_only_explained_entries_may_fail_and_they_must():
     assert all(entry in SUITES[suite].entries for suite, entry in CAUSES)
-    known = next(iter(CAUSES))
+    known = "dynamic", "mode"
     assert not surprise(*known, Verdict("wrong"))
     assert not surprise(*known, Verdict("xla", cap=2))
     assert not surprise("float32", "add", Verdict("xla"))

@@ -19,7 +19,7 @@ from tests.helpers import on_xla
 
 def network():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Embedding(64, 32), nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 64))
+    return nn.Sequential(nn.Embedding(64, 32), nn.Linear(32, 48), nn.GELU(), nn.Linear(48, 64))
 
 
 def own_rows(whole):
@@ -44,12 +44,12 @@ def changing_lengths_give_the_losses_of_one_process(folder):
 
 
 def a_model_on_meta_is_loaded_in_parts(folder):
-    checkpoint.save(network().state_dict(), checkpoint_id=folder / "plain")
+    checkpoint.save(dynaxla.shard(network(), "auto").state_dict(), checkpoint_id=folder / "split")
     with torch.device("meta"):
         model = network()
     dynaxla.shard(model, "auto")
     dynaxla.reset_stats()
-    checkpoint.load(model.state_dict(), checkpoint_id=folder / "plain")
+    checkpoint.load(model.state_dict(), checkpoint_id=folder / "split")
     assert dynaxla.stats().uploaded_bytes < 0.6 * sum(p.nbytes for p in model.parameters())
     torch.testing.assert_close(model.state_dict(), network().state_dict(), check_device=False)
 
