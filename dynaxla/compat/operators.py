@@ -90,6 +90,8 @@ class Operator:
         self.returns_nothing = schema is not None and not schema.returns
         self.is_pointwise = torch.Tag.pointwise in getattr(function, "tags", ())
         arguments = schema.arguments if schema else []
+        self.takes_a_list = bool(arguments) and str(arguments[0].type) == "List[Tensor]"
+        """Of tensors, as its first argument, as each ``_foreach`` op does."""
         self.parameters = [
             Parameter(
                 a.name,

@@ -14,7 +14,6 @@ from dynaxla import hlo
 from dynaxla.compat.operators import Operator, Parameter
 from dynaxla.devices.resident import ResidentDevice
 from dynaxla.errors import NeedsExact, Unsupported, require
-from dynaxla.ir import traits
 from dynaxla.ir.plan import Node, Var, leaves, map_leaves
 from dynaxla.ir.sizes import Dim
 from dynaxla.lowering import table
@@ -30,15 +29,12 @@ from dynaxla.torch_device import buckets
 Arguments = dict[str, Any]
 
 # The result's type does not depend on the values of these ops' floats.
-_FILLS = (
-    "fill",
-    "full",
-    "scalar_tensor",
-    "masked_fill",
-    "index_fill",
-    "normal_functional",
-    "uniform",
-)
+_FILLS = {
+    *("aten.fill", "aten.full", "aten.scalar_tensor", "aten.masked_fill", "aten.index_fill"),
+    *("aten.normal_functional", "aten.uniform"),
+}
+# Their shape functions accept operands of two dtypes, which eager refuses.
+_PRODUCTS = {"aten.mm", "aten.bmm", "aten.addmm", "aten.baddbmm", "aten.convolution"}
 # Eager has exact forms for some exponents, and a norm's order chooses its formula.
 _EXPONENTS = ("exponent", "ord", "p", "n")
 
@@ -47,8 +43,7 @@ _interned: dict[str, Step | None] = {}
 
 def always_takes_floats(op: Operator, parameter: Parameter) -> bool:
     """From the first call on, so that a schedule compiles nothing when it starts to change."""
-    name = op.packet.removeprefix("aten.")
-    is_plain = op.is_pointwise or name.startswith("_foreach_") or name in _FILLS
+    is_plain = op.is_pointwise or op.takes_a_list or op.packet in _FILLS
     return is_plain and parameter.name not in _EXPONENTS
 
 
@@ -329,10 +324,7 @@ def recipe_for(
     )
     require(all(x.dtype in HLO_TYPES for x in tensors), "XLA is not given such a dtype")
     floats = {x.dtype for x in tensors if x.is_floating_point()}
-    is_product = traits.of(op).multiply_adds and op.packet.endswith(("mm", "convolution"))
-    require(
-        not is_product or len(floats) < 2 or op.packet.startswith("aten._"), "its dtypes differ"
-    )
+    require(op.packet not in _PRODUCTS or len(floats) < 2, "its dtypes differ")
     elements = max((x.numel() for x in tensors), default=0)
     for is_general, takes_numbers in itertools.product((True, False), repeat=2):
         while True:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import dynaxla
+from dynaxla.bundles import native
 from dynaxla.compat import ffi
 from dynaxla.kernels import float_mode, library
 from tests.helpers import (
@@ -217,6 +218,8 @@ def test_bundles_and_jax_get_plain_stablehlo(monkeypatch):
         return attend(*[F.linear(x, weight).view(1, 2, 3, 64)] * 3)
 
     monkeypatch.setattr(library, "target_of", None)
+    # The bundle's programs, and not its graph.
+    monkeypatch.setattr(native, "link", lambda *_: None)
     x, weight = torch.randn(3, 128) / 10, torch.randn(128, 128)
     assert_close(dynaxla.export(layer, (x, weight))(x, weight), layer(x, weight))
     params, apply = dynaxla.to_jax(layer, (x, weight))

@@ -26,7 +26,7 @@ def uses(x):
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("repeated", slow_except([[1], [0, 1], [2]], [0, 1]))
 def test_only_distinct_elements_are_transferred(repeated, dynamic, transferred):
-    fast = on_xla(uses, dynamic=dynamic)
+    fast = on_xla(uses, dynamic=dynamic, buckets=[8, 96])
     for shape, offset in (([5, 70, 60], 0), ([6, 90, 50], 3)):
         distinct = torch.Size(1 if axis in repeated else n for axis, n in enumerate(shape))
         x = torch.randint(9, (distinct.numel() + offset,)).float()[offset:]
