@@ -116,9 +116,11 @@ def _worthwhile(graph: GraphRecord, record: SegmentRecord) -> dict[str, list[int
         seen.setdefault(name, set()).add(size)
     tops = {name: max(sizes) for name, sizes in seen.items()}
     seconds, buckets = Ladder(record.segment, graph.options).seconds, {}
-    for name in {name for sizing in sizings for name, _ in sizing.capacities}:
+    padded = [pair for sizing in sizings for pair in sizing.capacities]
+    for name in dict(padded):
         kept = [tops[name]]
-        for size in sorted(seen[name], reverse=True):
+        # The exact size of a first call would only bring its executable back.
+        for size in sorted({size for own, size in padded if own == name}, reverse=True):
             saved = seconds(tops | {name: kept[0]}) - seconds(tops | {name: size})
             if size * _BUCKET_RATIO <= kept[0] and saved > _SECONDS_WORTH_A_BUCKET:
                 kept.insert(0, size)

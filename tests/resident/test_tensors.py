@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dynaxla
+from dynaxla.torch_device import buckets
 from tests.helpers import assert_same
 
 
@@ -39,7 +40,9 @@ def test_values_strides_and_aliasing(device, fn):
     assert dynaxla.stats().executions and not dynaxla.stats().fallback_ops
 
 
-def test_changing_sizes_and_numbers_rarely_compile(device):
+def test_changing_sizes_and_numbers_rarely_compile(device, monkeypatch):
+    # The size of a weight is a constant, and other tests have had weights.
+    monkeypatch.setattr(buckets, "_of_weights", set())
     for n in range(2, 60):
         x = torch.randn(n, 5)
         got, want = ((y * (n / 7)).softmax(0)[1:].sum(1) for y in (x.to(device), x))

@@ -36,7 +36,7 @@ def test_two_axes_with_their_ones(dynamic, capsys):
 
     done = dynaxla.warmup(call, batch=(1, 4), length=(1, 150))
     assert done.calls < 100 and done.xla_compiles == dynaxla.stats().xla_compiles <= 16
-    assert "100%" in capsys.readouterr().err
+    assert f"{done.xla_compiles} of {done.xla_compiles}" in capsys.readouterr().err
     assert_warm(call, range(1, 5), range(1, 151))
 
 

@@ -58,7 +58,7 @@ def test_encoder_on_two_hundred_lengths():
 
 
 @torch.no_grad()
-def test_six_layer_bert_pads_little(monkeypatch):
+def test_six_layer_bert_wastes_little_on_padding(monkeypatch):
     """The ladder of the real model's segment, asked without running two hundred passes."""
     ladders = []
     choose = Ladder.choose
@@ -72,10 +72,10 @@ def test_six_layer_bert_pads_little(monkeypatch):
     for length in lengths:
         sizing = choose(ladders[0], {symbol: length}, compiled)
         compiled += [sizing] if sizing not in compiled else []
-        padded += dict(sizing.exact + sizing.capacities)[symbol]
+        padded += ladders[0].seconds_on({symbol: length}, sizing)
     # Dynamo's static graph and the first exact size take two more.
     assert len(compiled) + 2 <= 16
-    assert padded <= 1.15 * sum(lengths)
+    assert padded <= 1.15 * sum(ladders[0].seconds({symbol: length}) for length in lengths)
 
 
 def test_training_loop_on_fifty_lengths():
