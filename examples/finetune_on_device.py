@@ -27,14 +27,16 @@ def main():
     args = parser.parse_args()
 
     # It learns its own source. Dropout is off, for the device draws other numbers than eager.
-    tokens = AutoTokenizer.from_pretrained(args.model)(Path(__file__).read_text())["input_ids"]
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokens = tokenizer.encode(Path(__file__).read_text(), truncation=True, max_length=1024)
     rows = torch.tensor(tokens).unfold(0, LENGTH, LENGTH // 4)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval()
 
-    # Only these lines differ from a loop for CUDA.
-    is_eager = args.platform == "eager"
-    device = "cpu" if is_eager else dynaxla.device(args.platform)
-    fast = torch.compile(model.to(device), backend="dynaxla", disable=is_eager)
+    device, fast = "cpu", model
+    if args.platform != "eager":
+        # Only these lines differ from a loop for CUDA.
+        device = dynaxla.device(args.platform)
+        fast = torch.compile(model.to(device), backend="dynaxla")
 
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.95)
