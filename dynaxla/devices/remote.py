@@ -27,6 +27,9 @@ def numpy_dtype(dtype: torch.dtype) -> np.dtype:
 
 def memory_of(tensor: torch.Tensor) -> np.ndarray:
     """A dense tensor as an array. `numpy()` would count as a write, and forbid later resizing."""
+    assert tensor.is_cpu or not tensor.numel(), (
+        "any other tensor's address is no memory of this process"
+    )
     memory = (ctypes.c_char * tensor.nbytes).from_address(address_of(tensor))
     return np.frombuffer(memoryview(memory), numpy_dtype(tensor.dtype)).reshape(tensor.shape)
 

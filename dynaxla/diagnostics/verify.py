@@ -7,6 +7,7 @@ look: XLA hands out every intermediate value, and each op is repeated in ATen on
 import dataclasses
 import functools
 import logging
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,8 +17,8 @@ from dynaxla.compiler.service import SegmentCompiler
 from dynaxla.diagnostics import repro
 from dynaxla.diagnostics.reporter import Reporter
 from dynaxla.errors import VerificationError
-from dynaxla.ir.plan import Graph, Node, TensorType
-from dynaxla.runtime import aten, hooks
+from dynaxla.ir.plan import Graph, Node, TensorType, Var
+from dynaxla.runtime import aten, hooks, replay
 from dynaxla.runtime.aten import Slots
 from dynaxla.runtime.hooks import Stage, Subject
 from dynaxla.runtime.segment import SegmentRunner
@@ -87,7 +88,11 @@ class _Verifier:
         self.runner = runner
         self.graph = graph
         self.segment = segment = runner.segment
-        self.steps = [(node, aten.step_for(node, segment.symbols)) for node in segment.nodes]
+        # A resident device's own ops are XLA's too, so eager is asked on the host.
+        self.is_resident = runner.target.is_resident
+        eager = map(replay.node_on_host, segment.nodes) if self.is_resident else segment.nodes
+        steps = (aten.step_for(node, segment.symbols) for node in eager)
+        self.steps = list(zip(segment.nodes, steps, strict=True))
         used = {*segment.outputs, *(var for node in segment.nodes for var in node.reads())}
         self.observed = [
             var
@@ -100,22 +105,31 @@ class _Verifier:
     def probe(self) -> SegmentRunner:
         segment, graph = self.runner.compiler.segment, self.graph
         opened = dataclasses.replace(
-            segment, name=f"{segment.name} (verify)", outputs=self.observed
+            segment, name=f"{segment.name} (verify)", outputs=self.observed, donations=()
         )
         unlisted = Reporter(GraphRecord(graph.frame, graph.options))
         compiler = SegmentCompiler(opened, graph.options, unlisted)
-        return SegmentRunner(compiler, self.runner.settings)
+        return type(self.runner)(compiler, self.runner.settings)
+
+    def _for_eager(self, slots: Slots, variables: Sequence[Var]) -> Slots:
+        slots = list(slots)
+        for var in variables if self.is_resident else ():
+            slots[var.index] = replay.on_host(slots[var.index])
+        return slots
 
     def _probed(self, before: Slots) -> Slots:
         slots = list(before)
+        for var in self.segment.inputs if self.is_resident else ():
+            if isinstance(var.type, TensorType):
+                slots[var.index] = slots[var.index].to(var.type.device)
         self.probe.run(slots)
-        return slots
+        return self._for_eager(slots, [*self.segment.inputs, *self.observed])
 
     def __call__(self, slots: Slots) -> None:
-        before = list(slots)
+        before = self._for_eager(slots, self.segment.inputs)
         self.runner.run(slots)
         with torch.no_grad():
-            self._compare(before, slots)
+            self._compare(before, self._for_eager(slots, self.segment.outputs))
 
     def _compare(self, before: Slots, got: Slots) -> None:
         probed = self._probed(before) if any(map(_is_undetermined, self.segment.nodes)) else None

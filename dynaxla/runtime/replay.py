@@ -63,16 +63,16 @@ def in_aten(segment: Segment, step_for: Callable[[Node], Step] | None = None) ->
     return run
 
 
-def _on_host(argument: Any) -> Any:
+def on_host(argument: Any) -> Any:
     if isinstance(argument, Graph):
-        return dataclasses.replace(argument, nodes=list(map(_node_on_host, argument.nodes)))
+        return dataclasses.replace(argument, nodes=list(map(node_on_host, argument.nodes)))
     if isinstance(argument, torch.Tensor):
         return argument.detach().to(HOST)
     return torch.device(HOST) if isinstance(argument, torch.device) else argument
 
 
-def _node_on_host(node: Node) -> Node:
-    args, kwargs = map_leaves(_on_host, (node.args, node.kwargs))
+def node_on_host(node: Node) -> Node:
+    args, kwargs = map_leaves(on_host, (node.args, node.kwargs))
     return dataclasses.replace(node, args=args, kwargs=kwargs)
 
 
@@ -83,7 +83,7 @@ def raise_eagers_error(segment: Segment, slots: Slots) -> None:
     """
     copies = list(slots)
     for var in segment.inputs:
-        copies[var.index] = _on_host(slots[var.index])
+        copies[var.index] = on_host(slots[var.index])
     # An op may have a kernel only for the GPU.
     with contextlib.suppress(NotImplementedError):
-        in_aten(segment, lambda node: aten.step_for(_node_on_host(node), segment.symbols))(copies)
+        in_aten(segment, lambda node: aten.step_for(node_on_host(node), segment.symbols))(copies)

@@ -3,6 +3,8 @@
 registration    what torch is told, once
 module          ``torch.pjrt``, which is to this device what ``torch.cuda`` is to a GPU
 kernels         allocation, copies, and the few ops that need more than a rule
+composites      ops that are made of others
+optimizers      fused steps, and what a GradScaler calls
 dispatch        every op that has a rule
 recipes         from one call of such an op to a step
 buckets         which sizes of such a call are symbols

@@ -263,35 +263,3 @@ def batch_norm(
     )
     aten._foreach_copy_([mean.detach(), variance.detach()], [new_mean, new_variance])
     return tuple(results)
-
-
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    """For a device that it does not know, torch would store the scores."""
-    mask, three = attn_mask, (query, key, value)
-    is_fused = (
-        not dropout_p
-        and all(x.ndim == 4 and x.dtype is query.dtype and x.is_floating_point() for x in three)
-        and all(x.shape[0] == query.shape[0] and x.shape[3] == query.shape[3] for x in three)
-        and key.shape[1] == value.shape[1]
-        and query.shape[2] * key.shape[2] != 0
-        and (query.shape[1] % key.shape[1] == 0 if enable_gqa else query.shape[1] == key.shape[1])
-        and (mask is None or (mask.ndim in (2, 4) and not mask.requires_grad and not is_causal))
-    )
-    if not is_fused:
-        arguments = *three, mask, dropout_p, is_causal
-        return aten.scaled_dot_product_attention.default.decompose(
-            *arguments, scale=scale, enable_gqa=enable_gqa
-        )
-    if mask is not None and mask.dtype is torch.bool:
-        mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -math.inf)
-    return private_use.flash_attention(*three, 0.0, is_causal, attn_mask=mask, scale=scale)[0]

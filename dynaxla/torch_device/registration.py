@@ -25,7 +25,15 @@ from dynaxla.runtime.resident import batches
 from dynaxla.runtime.resident import storage as storages
 from dynaxla.runtime.resident.storage import Held
 from dynaxla.targets import HOST, RESIDENT_TYPE
-from dynaxla.torch_device import autocast, checkpoints, host, kernels, module
+from dynaxla.torch_device import (
+    autocast,
+    checkpoints,
+    composites,
+    host,
+    kernels,
+    module,
+    optimizers,
+)
 from dynaxla.torch_device.dispatch import Kernel
 
 _libraries: list[torch.library.Library] = []
@@ -90,16 +98,15 @@ def _register_kernels() -> None:
     own, others = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     _libraries.extend([own, others])
     views = {op: private_use.metadata_only(op) for op in kernels.VIEWS}
-    for op, kernel in (dict(_ruled()) | views | kernels.KERNELS).items():
+    for op, kernel in (dict(_ruled()) | views | kernels.KERNELS | optimizers.KERNELS).items():
         own.impl(op, kernel, private_use.KEY)
     others.fallback(host.fallback, private_use.KEY)
     others.fallback(torch.library.fallthrough_kernel, f"Autocast{private_use.KEY}")
     for op, cast in autocast.kernels():
         own.impl(op, cast, f"Autocast{private_use.KEY}")
     for key in (private_use.KEY, f"Autograd{private_use.KEY}"):
-        own.impl("scaled_dot_product_attention", kernels.attention, key)
-        # Otherwise `Module.to` makes new parameters, which unties weights and strands an optimizer.
-        own.impl("_has_compatible_shallow_copy_type", lambda a, b: a.layout == b.layout, key)
+        for name, composite in composites.KERNELS.items():
+            own.impl(name, composite, key)
     # A DataLoader would now ask this device for pinned memory, and it has no allocator.
     private_use.replace_cpu_kernel(own, "_pin_memory", lambda x, device=None: x.clone())
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import subprocess
 import sys
 
@@ -94,8 +95,20 @@ def test_moving_saving_copying_and_printing(device):
         loaded = torch.load(io.BytesIO(file.getvalue()), map_location=place)
         assert loaded["1.bias"].device == torch.device(place or device)
         assert_close(loaded, wanted, check_device=False)
+    assert_close(pickle.loads(pickle.dumps(twin)).state_dict(), wanted, check_device=False)
     assert_close(twin.cpu().state_dict(), wanted)
     assert repr(torch.arange(3, device=device)) == f"tensor([0, 1, 2], device='{device}')"
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers(device, kind):
+    eager, x = kind(4, 4), torch.randn(2, 3, 4)
+    model = copy.deepcopy(eager).to(device)
+    outputs = [model(x.to(device))[0], eager(x)[0]]
+    for output in outputs:
+        output.square().sum().backward()
+    assert_close(*outputs, check_device=False)
+    assert_close(*([p.grad for p in m.parameters()] for m in (model, eager)), check_device=False)
 
 
 def test_seeds_and_generator_state(device):

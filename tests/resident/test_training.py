@@ -51,6 +51,34 @@ def test_a_step_takes_few_executions_and_a_schedule_compiles_nothing(device, nam
     assert_close(model.state_dict(), eager.state_dict(), check_device=False, atol=1e-4, rtol=1e-4)
 
 
+FUSED = [
+    ("AdamW", {"amsgrad": True}),
+    ("Adam", {"weight_decay": 0.1}),
+    ("SGD", {"momentum": 0.9}),
+    ("SGD", {}),
+]
+
+
+@pytest.mark.parametrize(("name", "settings"), slow_except(FUSED, FUSED[0]))
+def test_a_fused_step_under_a_scaler_moves_no_state(device, name, settings):
+    eager, batches = nn.Linear(64, 64), torch.randn(4, 1, 64)
+    batches[1, 0, 0], model = torch.inf, copy.deepcopy(eager).to(device)
+    for module in (eager, model):
+        place = module.weight.device
+        optimizer = getattr(torch.optim, name)(module.parameters(), 0.01, fused=True, **settings)
+        scaler = torch.amp.GradScaler(place.type)
+        for x in batches:
+            dynaxla.reset_stats()
+            optimizer.zero_grad()
+            scaler.scale(module(x.to(place)).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert dynaxla.stats().uploaded_bytes + dynaxla.stats().downloaded_bytes < 1000
+    assert dynaxla.stats().executions <= 40
+    assert scaler.get_scale() == 2**15
+    assert_close(model.state_dict(), eager.state_dict(), check_device=False)
+
+
 def test_a_write_is_in_place_and_spares_a_clone(device):
     cache = torch.zeros(64, 64).to(device) + 0
     view, kept = cache[3], cache.clone()
@@ -75,6 +103,14 @@ def test_a_failed_check_raises_before_any_state_is_spent(device):
             cache, torch.tensor([1, 9]).to(device)
         ).item()
     assert cache.eq(1).all()
+
+
+def test_verify_compares_with_the_host(device):
+    eager, x = nn.BatchNorm1d(4), torch.randn(8, 4)
+    model = copy.deepcopy(eager).to(device)
+    on_xla(lambda x: torch.rand_like(x) + x, verify=True)(x.to(device))
+    assert_close(on_xla(model, verify=True)(x.to(device)).cpu(), eager(x))
+    assert_close(model.state_dict(), eager.state_dict(), check_device=False)
 
 
 def llama(**settings):

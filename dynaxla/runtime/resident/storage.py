@@ -47,6 +47,7 @@ class Storage:
     """Its bytes, while they are known here."""
     slot: int | None = None
     """Its number in the batch that is being collected."""
+    address = 0
     is_pending = False
     """That batch writes it."""
 
@@ -63,8 +64,8 @@ class Storage:
         # Libraries tell tied weights from others by their addresses.
         with lock:
             room = self.nbytes + _ALIGNMENT - self.nbytes % _ALIGNMENT
-            address, _used = _FIRST_ADDRESS + _used, (_used + room) % _ADDRESSES
-        made: Any = private_use.new_storage(address, self.owner.place, self.nbytes)
+            self.address, _used = _FIRST_ADDRESS + _used, (_used + room) % _ADDRESSES
+        made: Any = private_use.new_storage(self.address, self.owner.place, self.nbytes)
         # Its own methods would ask an allocator, and there is none.
         vars(made).update(resident=self, clone=self._clone, new=self.new)
         self._in_torch = weakref.ref(made)
@@ -103,7 +104,16 @@ class Storage:
 
 
 def storage_of(tensor: torch.Tensor) -> Storage:
-    return tensor.untyped_storage().resident  # type: ignore[attr-defined]
+    in_torch: Any = tensor.untyped_storage()
+    try:
+        return in_torch.resident
+    except AttributeError:
+        # `pickle` reaches the bytes through a second storage at the same address.
+        facts = in_torch.data_ptr(), in_torch.nbytes()
+        for storage in _storages():
+            if (storage.address, storage.nbytes) == facts:
+                return storage
+        raise RuntimeError(f"a storage on {tensor.device} cannot be made from an address") from None
 
 
 def _storages() -> list[Storage]:
