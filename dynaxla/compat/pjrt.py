@@ -227,8 +227,3 @@ def outline(mesh: Mesh, shape: Sequence[int], dtype: Any, sharding: Sharding) ->
     """Stands for an array, and has no values."""
     split = NamedSharding(mesh.in_jax, PartitionSpec(*(a or None for a in sharding)))
     return jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=split)
-
-
-def part_bytes(array: Any) -> int:
-    """On each of its devices."""
-    return math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize

@@ -14,6 +14,7 @@ from dynaxla.compiler.build import ExecutableBuilder
 from dynaxla.compiler.records import ExecutableRecord, GraphRecord, Variant
 from dynaxla.devices import resident
 from dynaxla.diagnostics import explain, outline
+from dynaxla.diagnostics.references import reaches
 from dynaxla.errors import CompilationError, OptionError, Unsupported
 from dynaxla.options import PREVIEW, resolve
 from dynaxla.runtime import hooks
@@ -26,8 +27,7 @@ _TARGETS = ("cpu", "cuda", "tpu")
 _OF_A_REAL_RUN = ("    executable", "XLA never ran: no segment", "  recompiled")
 _PARTS = ("arguments", "results", "temporaries")
 _MIB = 1 << 20
-_SEARCH_DEPTH = 4
-_MOST_ITEMS = 256
+_SEARCH_DEPTH = 5
 _EXTRA_GRAPHS = 64
 
 
@@ -97,35 +97,10 @@ def _isolation() -> dict[str, Any]:
     return {"isolate_recompiles": True} if can else {}
 
 
-def _held_by(value: Any) -> list[Any]:
-    if isinstance(value, types.FunctionType):
-        found = inspect.getclosurevars(value)
-        return [*found.nonlocals.values(), *found.globals.values(), *(value.__defaults__ or ())]
-    if isinstance(value, types.MethodType):
-        return [value.__self__, value.__func__]
-    if isinstance(value, functools.partial):
-        return [value.func, value.args, value.keywords]
-    if isinstance(value, torch.nn.Module):
-        return [
-            part for module in value.modules() for part in (module, vars(module).get("forward"))
-        ]
-    if isinstance(value, tuple | list | dict):
-        return list(value.values() if isinstance(value, dict) else value)[:_MOST_ITEMS]
-    is_plain = not isinstance(value, type | types.ModuleType | torch.Tensor)
-    return list(getattr(value, "__dict__", {}).values()) if is_plain else []
-
-
-def _reaches_compiled(*roots: Any) -> bool:
-    """Dynamo would trace into such a function, and so drop its options."""
-    level = {id(root): root for root in roots}
-    for _ in range(_SEARCH_DEPTH):
-        level = {id(held): held for value in level.values() for held in _held_by(value)}
-        callables = (
-            x for x in level.values() if isinstance(x, types.FunctionType | torch.nn.Module)
-        )
-        if any(dynamo.is_optimized(x) or dynamo.uncompiled(x)[1] for x in callables):
-            return True
-    return False
+def _has_options(value: Any) -> bool:
+    """Dynamo would trace into such a function, and so drop them."""
+    is_code = isinstance(value, types.FunctionType | torch.nn.Module)
+    return is_code and bool(dynamo.is_optimized(value) or dynamo.uncompiled(value)[1])
 
 
 def _compiled_for(device: str, fn: Callable[..., Any], stated: dict[str, Any]) -> Any:
@@ -160,7 +135,7 @@ def preview(
         known = ", ".join(map(repr, _TARGETS))
         raise OptionError(f"preview's target must be one of {known}, not {target!r}")
     original, stated = dynamo.uncompiled(fn)
-    if stated or not _reaches_compiled(fn, args, kwargs):
+    if stated or not reaches(_has_options, [fn, *args, *kwargs.values()], _SEARCH_DEPTH):
         compiled = _compiled_for(device, original, stated)
         return Preview(device, *explain.observe(compiled, args, kwargs))
     with (
