@@ -1,13 +1,14 @@
 """Join the processes that torchrun or a TPU slice has started, and let them compare notes."""
 
 import functools
+import hashlib
 import itertools
 import json
 import os
 import queue
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,24 +47,41 @@ class Hosts:
         ended = ", ".join(str(rank) for rank in everyone if rank not in live)
         return ended and f"rank {ended} of the mesh has ended, or cannot be reached"
 
-    def agree(self, fact: str) -> None:
-        """Raise in every process, unless all state the same. Their programs would else differ."""
+    def _exchange(self, own: Any) -> list[Any]:
         number = next(self._rounds)
-        self.coordinator.key_value_set(f"dynaxla/{number}/{self.rank}", fact)
+        self.coordinator.key_value_set(f"dynaxla/{number}/{self.rank}", json.dumps(own))
         if number > 1:
             self.coordinator.key_value_delete(f"dynaxla/{number - 2}/{self.rank}")
         self._failure = self._failure or self._meet()
         if self._failure:
             raise DynaxlaError(self._failure)
         stated = dict(self.coordinator.key_value_dir_get(f"dynaxla/{number}/"))
-        facts = [stated[f"dynaxla/{number}/{rank}"] for rank in range(self.count)]
-        if len(set(facts)) > 1:
-            ranks = {f: [str(r) for r, own in enumerate(facts) if own == f] for f in facts}
-            told = "; ".join(f"rank {', '.join(own)}: {f}" for f, own in ranks.items())
-            raise DynaxlaError(
-                f"the processes of a mesh must give tensors of one shape, but they gave {told}. "
-                "Pad them to a length that all have"
-            )
+        return [json.loads(stated[f"dynaxla/{number}/{rank}"]) for rank in range(self.count)]
+
+    def agree(self, facts: Sequence[str], own: Any = None) -> list[Any]:
+        """Raise in every process unless all state the same `facts`, whose first names the call.
+
+        Return what each rank has given as its `own`.
+        """
+        digests, given = zip(*self._exchange([digest(facts), own]), strict=True)
+        if len(set(digests)) == 1:
+            return list(given)
+        rows = itertools.zip_longest(*self._exchange(facts), fillvalue="nothing more")
+        raise disagreement(facts[0], next(row for row in rows if len(set(row)) > 1))
+
+
+def digest(facts: Sequence[str]) -> str:
+    return hashlib.blake2b("\n".join(facts).encode(), digest_size=8).hexdigest()
+
+
+def disagreement(call: str, by_rank: Sequence[str]) -> DynaxlaError:
+    ranks = {f: [str(rank) for rank, own in enumerate(by_rank) if own == f] for f in by_rank}
+    told = "; ".join(f"rank {', '.join(own)}: {fact}" for fact, own in ranks.items())
+    return DynaxlaError(
+        f"the processes of a mesh differ at {call} ({told}). They run one program, so they must "
+        "make the same calls, with the same sizes, numbers and replicated values. Give each "
+        "process's own rows to dynaxla.shard, padded to a length that all have"
+    )
 
 
 def _own_address() -> str:

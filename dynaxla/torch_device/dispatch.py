@@ -8,7 +8,6 @@ import torch
 
 from dynaxla.compat import private_use
 from dynaxla.compat.operators import operator_of
-from dynaxla.devices import resident
 from dynaxla.devices.resident import ResidentDevice
 from dynaxla.errors import Unsupported
 from dynaxla.ir.plan import leaves, map_leaves
@@ -16,7 +15,6 @@ from dynaxla.lowering import table
 from dynaxla.runtime.resident import batches, transfers
 from dynaxla.runtime.resident import storage as storages
 from dynaxla.runtime.resident.storage import Storage, storage_of
-from dynaxla.targets import HOST
 from dynaxla.torch_device import host, recipes
 from dynaxla.torch_device.recipes import Arguments, Recipe
 
@@ -186,8 +184,7 @@ def _allocate(owner: ResidentDevice, new: recipes.New) -> torch.Tensor:
 def _seeds(recipe: Recipe, arguments: Arguments) -> list[int]:
     if not recipe.step.node or recipe.step.node.seed is None:
         return []
-    generator = arguments.get("generator") or resident.generator
-    return [int(torch.empty((), dtype=torch.int64, device=HOST).random_(generator=generator))]
+    return [host.seed_from(arguments.get("generator"))]
 
 
 def _as_returned(values: Sequence[Any], is_many: bool, count: int) -> Any:

@@ -11,8 +11,8 @@ from dynaxla.devices import resident
 from dynaxla.devices.resident import ResidentDevice
 from dynaxla.ir import traits
 from dynaxla.ir.plan import leaves, map_leaves
+from dynaxla.runtime.resident import agreement, transfers
 from dynaxla.runtime.resident import storage as storages
-from dynaxla.runtime.resident import transfers
 from dynaxla.runtime.resident.storage import Storage, storage_of
 from dynaxla.targets import HOST
 
@@ -57,7 +57,20 @@ def upload(owner: ResidentDevice, tensor: torch.Tensor, is_lazy: bool = False) -
     )
     if tensor.numel():
         transfers.replace(dense, tensor, is_lazy)
+        agreement.note_upload(dense, tensor)
     return dense
+
+
+def seed_from(generator: torch.Generator | None) -> int:
+    drawn = torch.empty((), dtype=torch.int64, device=HOST)
+    return int(drawn.random_(generator=generator or resident.generator))
+
+
+def _generator(owner: ResidentDevice, name: str, given: torch.Generator | None) -> torch.Generator:
+    """The processes of a mesh must all draw the same numbers."""
+    if not owner.hosts:
+        return given or resident.generator
+    return torch.Generator(HOST).manual_seed(owner.hosts.agree([name], seed_from(given))[0])
 
 
 def run(function: Any, args: Any, kwargs: Any, is_counted: bool = True) -> Any:
@@ -83,7 +96,7 @@ def run(function: Any, args: Any, kwargs: Any, is_counted: bool = True) -> Any:
 
     args, kwargs = map_leaves(on_host, (args, kwargs))
     if op.is_seeded and any(p.name == "generator" for p in op.parameters[len(args) :]):
-        kwargs = kwargs | {"generator": kwargs.get("generator") or resident.generator}
+        kwargs = kwargs | {"generator": _generator(owner, op.name, kwargs.get("generator"))}
     returned = function(*args, **kwargs)
     if is_counted:
         events.count_op("fallback_ops", op.name)

@@ -10,8 +10,8 @@ from torch import Tensor
 from dynaxla.compat import pjrt, private_use
 from dynaxla.compat.operators import aten
 from dynaxla.lowering.promotion import HLO_TYPES
+from dynaxla.runtime.resident import agreement, transfers
 from dynaxla.runtime.resident import storage as storages
-from dynaxla.runtime.resident import transfers
 from dynaxla.runtime.resident.storage import storage_of
 from dynaxla.targets import HOST, RESIDENT_TYPE
 from dynaxla.torch_device import buckets, dispatch, host
@@ -132,11 +132,15 @@ def copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
         if not is_ours(target):
             return target.copy_(source)
         source, owner = source.expand(target.shape), storage_of(target).owner
-        if not target.numel() or transfers.patch_own_parts(target, source):
+        if not target.numel():
             return target
-        if transfers.replace(target, source, dispatch.is_optimizing() and target.numel() == 1):
-            return target
-        return _copy(target, host.upload(owner, source))
+        is_lazy = dispatch.is_optimizing() and target.numel() == 1
+        if not (
+            transfers.patch_own_parts(target, source) or transfers.replace(target, source, is_lazy)
+        ):
+            _copy(target, host.upload(owner, source))
+        agreement.note_upload(target, source)
+        return target
 
 
 @kernel(aten._copy_from.default)
@@ -153,7 +157,10 @@ def to_copy(x: Tensor, *, device: Any = None, **keywords: Any) -> Tensor:
         return _convert(x, **keywords)
     # Not in `copy`: each process loads a checkpoint's tensors in an order of its own.
     if device.type == RESIDENT_TYPE and x.ndim and (others := host.owner_of(device).hosts):
-        others.agree(str(list(x.shape)))
+        facts = ["a move to the device", agreement.type_text(x.dtype, x.shape)]
+        # A weight may yet be loaded, so its values are compared when it is used.
+        is_data = x.is_cpu and not isinstance(x, torch.nn.Parameter)
+        others.agree([*facts, agreement.values_text(x)] if is_data else facts)
     return copy(empty_like(x, device=device, **keywords), x)
 
 

@@ -9,11 +9,12 @@ import torch
 
 from dynaxla import options
 from dynaxla.compat import pjrt
+from dynaxla.devices import hosts
 from dynaxla.devices.remote import sliced
 from dynaxla.devices.resident import ResidentDevice
 from dynaxla.errors import DynaxlaError, OptionError
 from dynaxla.ir import layout
-from dynaxla.runtime.resident import batches, transfers
+from dynaxla.runtime.resident import agreement, batches, transfers
 from dynaxla.runtime.resident import storage as storages
 from dynaxla.runtime.resident.storage import Held, storage_of
 from dynaxla.targets import HOST
@@ -83,8 +84,20 @@ def _by_globs(
     return found
 
 
+def _of_first_process(tensor: torch.Tensor, owner: ResidentDevice) -> torch.Tensor:
+    """As under DDP, processes that were not seeded alike all start from the first one's values."""
+    if not owner.hosts or not tensor.is_cpu:
+        return tensor
+    facts = ["shard of a module", agreement.type_text(tensor.dtype, tensor.shape)]
+    if len(set(owner.hosts.agree(facts, agreement.checksum(tensor)))) == 1:
+        return tensor
+    for_each_device = tensor.expand(len(owner.handle.local), *tensor.shape)
+    return _from_part(for_each_device, (tuple(dict(owner.handle.axes)),), owner)[0]
+
+
 def _moved(tensor: torch.Tensor, owner: ResidentDevice, split: pjrt.Sharding) -> torch.Tensor:
     """Each process has the whole of it, or it has no values yet."""
+    tensor = _of_first_process(tensor, owner)
     if tensor.device == owner.place and tensor.numel():
         with storages.lock:
             storage = transfers.relayout(
@@ -130,16 +143,23 @@ def _shard_module(module: torch.nn.Module, how: Any) -> None:
             tensor.grad = gradient
 
 
-def _from_part(part: torch.Tensor, axes: Any) -> torch.Tensor:
-    owner = _mesh_for([part])
+def _compare_parts(others: hosts.Hosts, part: torch.Tensor, place: str) -> None:
+    """All have one shape, and processes that hold the same `place` give the same values."""
+    values = "" if part.is_meta else agreement.values_text(part)
+    given = others.agree(["shard", agreement.type_text(part.dtype, part.shape)], [place, values])
+    if len(set(map(tuple, given))) > len(dict(given)):
+        raise hosts.disagreement("shard", [f"{text} as part {place}" for place, text in given])
+
+
+def _from_part(part: torch.Tensor, axes: Any, owner: ResidentDevice) -> torch.Tensor:
     [(_, split)] = _parsed({"the tensor": axes}, owner)
     _check_rank("the tensor", part, split)
-    if owner.hosts:
-        owner.hosts.agree(f"{str(part.dtype).removeprefix('torch.')}{list(part.shape)}")
     # With one element in each part, the boxes number the parts that this process has.
     counts = [part_count(names, owner.handle.axes) for names in split]
     boxes = owner.placement(split).boxes(tuple(counts))
     own = [sorted({box[axis].start for box in boxes}) for axis in range(len(split))]
+    if owner.hosts:
+        _compare_parts(owner.hosts, part, str(own))
     shape, box = list(part.shape), list(map(range, part.shape))
     for axis, (numbers, count) in enumerate(zip(own, counts, strict=True)):
         if len(numbers) == count:
@@ -163,7 +183,8 @@ def shard(what: Any, how: Any, /) -> Any:
     """Put a module or a tensor on the mesh that `dynaxla.device` has last made, and return it.
 
     A module is moved in place. `how` is "auto", which splits each large parameter, or a dict from
-    globs to axes, as for the option `shard`. On ``meta``, it takes no memory on any host.
+    globs to axes, as for the option `shard`. All processes get the first one's values. On
+    ``meta``, it takes no memory on any host.
 
     A tensor is this process's part of the whole that is returned. `how` has, for each of its
     leading axes, an axis of the mesh, a tuple of them, or None.
@@ -173,4 +194,4 @@ def shard(what: Any, how: Any, /) -> Any:
         return what
     if not isinstance(what, torch.Tensor):
         raise TypeError(f"shard takes a module or a tensor, not a {type(what).__name__}")
-    return _from_part(what, how)
+    return _from_part(what, how, _mesh_for([what]))

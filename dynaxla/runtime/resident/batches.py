@@ -16,13 +16,14 @@ from dynaxla.compat import pjrt, xla
 from dynaxla.compiler import standalone
 from dynaxla.compiler.executables import Executable, Unloaded, admit
 from dynaxla.compiler.records import Variant
+from dynaxla.devices.hosts import Hosts
 from dynaxla.devices.resident import ResidentDevice
 from dynaxla.ir.plan import Sizing
 from dynaxla.lowering import segment as lowering
 from dynaxla.lowering import table
 from dynaxla.lowering.context import building
 from dynaxla.lowering.promotion import HLO_TYPES
-from dynaxla.runtime.resident import checks, steps
+from dynaxla.runtime.resident import agreement, checks, steps
 from dynaxla.runtime.resident.steps import Step
 from dynaxla.runtime.resident.storage import Storage
 from dynaxla.settings import Settings
@@ -63,6 +64,9 @@ class Batch:
         self.only_fills = True
         self.ints: list[int] = []
         self.floats: list[float] = []
+        self._seeds: list[int] = []
+        """Their positions in `ints`."""
+        self._lineages: list[str] = []
         self._storages: list[weakref.ref[Storage]] = []
         self._arguments: dict[int, tuple[xla.Buffer, torch.dtype, pjrt.Sharding]] = {}
         self._written: dict[int, pjrt.Sharding | None] = {}
@@ -74,6 +78,8 @@ class Batch:
             self._storages.append(weakref.ref(storage))
             if storage.buffer is not None:
                 self._arguments[storage.slot] = storage.buffer, storage.held.dtype, storage.split
+                if self.device.hosts:
+                    self._lineages.append(agreement.storage_text(storage))
         return storage.slot
 
     def add(
@@ -89,6 +95,8 @@ class Batch:
         self.entries.append((step, slots))
         self.ints += ints
         self.floats += floats
+        if step.node and step.node.seed:
+            self._seeds.append(len(self.ints) - 1)
         count = len(step.reads)
         for write, storage, slot in zip(step.writes, storages[count:], slots[count:], strict=True):
             if write.window:
@@ -128,6 +136,19 @@ class Batch:
         parts = module.name, module, module.checks, device, variant, target.flags_for(module, flags)
         return admit(functools.partial(standalone.build, *parts))
 
+    def _agree(self, others: Hosts) -> str:
+        """Return the lineage of its results."""
+        numbers = [n for at, n in enumerate(self.ints) if at not in self._seeds] + self.floats
+        facts = [self.entries[0][0].name]
+        facts += (fact for step, _ in self.entries for fact in step.facts)
+        facts += [*map(agreement.number_text, numbers), *self._lineages]
+        is_split = any(split for _, _, split in self._arguments.values())
+        own = [self.ints[at] for at in self._seeds]
+        lineage, seeds = agreement.before_call(others, facts, is_split, own)
+        for at, seed in zip(self._seeds, seeds, strict=True):
+            self.ints[at] = seed
+        return lineage
+
     def run(self) -> None:
         alive = {
             slot: each for slot, ref in enumerate(self._storages) if (each := ref()) is not None
@@ -137,6 +158,7 @@ class Batch:
         if not (results := [slot for slot in self._written if slot in alive]):
             return
         device, settings = self.device, settings_for(self.device)
+        lineage = self._agree(device.hosts) if device.hosts else ""
         given = tuple((slot, x.shape, *rest) for slot, (x, *rest) in self._arguments.items())
         made = tuple((slot, self._written[slot]) for slot in results)
         key = device, settings, tuple(self.entries), given, made, *table.USER_RULES.values()
@@ -158,6 +180,7 @@ class Batch:
                 del _executables[key]
         for slot, buffer in zip(results, new, strict=True):
             alive[slot].take(buffer)
+            alive[slot].lineage = lineage
 
 
 _open: Batch | None = None

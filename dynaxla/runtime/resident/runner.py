@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,13 +11,14 @@ import torch
 from dynaxla.compat import pjrt, private_use, xla
 from dynaxla.compiler.executables import Executable, Unloaded
 from dynaxla.devices import resident, transfer
+from dynaxla.devices.hosts import Hosts
 from dynaxla.devices.transfer import BufferSpec
 from dynaxla.ir import layout, sizes
 from dynaxla.ir.plan import TensorType, Var
 from dynaxla.lowering.promotion import NUMBER_TYPES
 from dynaxla.lowering.segment import node_at, operand_symbols, padded_sizes
 from dynaxla.runtime.operands import Slots
-from dynaxla.runtime.resident import batches, checks, transfers
+from dynaxla.runtime.resident import agreement, batches, checks, transfers
 from dynaxla.runtime.resident import storage as storages
 from dynaxla.runtime.resident.storage import Held, Storage, storage_of
 from dynaxla.runtime.segment import Call, SegmentRunner
@@ -114,7 +116,40 @@ class ResidentRunner(SegmentRunner):
         self._device.require_usable()
         with storages.lock, private_use.without_modes():
             batches.end()
+            if not (others := self._device.hosts):
+                super().run(slots, slowdown)
+                return
+            lineage = self._agree(others, slots)
             super().run(slots, slowdown)
+            for var in filter(self.is_resident, self.segment.outputs):
+                storage_of(slots[var.index]).lineage = lineage
+
+    @functools.cached_property
+    def _node_texts(self) -> list[str]:
+        return list(map(agreement.node_text, self.segment.nodes))
+
+    def _agree(self, others: Hosts, slots: Slots) -> str:
+        """Return the lineage of its results. Shapes come first, for they tell a user most."""
+        seeded = [node.seed for node in self.segment.nodes if node.seed]
+        given = [(var, slots[var.index]) for var in self.segment.inputs if var not in seeded]
+        tensors = [x for _, x in given if isinstance(x, torch.Tensor)]
+        facts = ["a compiled graph", *(agreement.type_text(x.dtype, x.shape) for x in tensors)]
+        facts += self._node_texts
+        is_split = False
+        for var, value in given:
+            if self.is_resident(var):
+                facts += [agreement.storage_text(storage := storage_of(value))]
+                facts += [agreement.number_text(value.storage_offset())]
+                is_split |= bool(storage.split)
+            elif isinstance(value, torch.Tensor):
+                facts.append(agreement.values_text(value))
+            else:
+                facts.append(agreement.number_text(value))
+        own = [slots[var.index] for var in seeded]
+        lineage, seeds = agreement.before_call(others, facts, is_split, own)
+        for var, seed in zip(seeded, seeds, strict=True):
+            slots[var.index] = seed
+        return lineage
 
     def _call_of(self, executable: Executable, values: Mapping[str, int]) -> Call:
         assert executable.record

@@ -1,5 +1,6 @@
 """A step is one node of a Plan, whose operands and results are windows of buffers."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from dynaxla.ir.plan import Node, TensorType, Var
 from dynaxla.lowering import bool_bytes
 from dynaxla.lowering.emitter import Emitter
 from dynaxla.lowering.promotion import HLO_TYPES, NUMBER_TYPES, cast
-from dynaxla.runtime.resident import access
+from dynaxla.runtime.resident import access, agreement
 from dynaxla.runtime.resident.windows import Window
 
 SMALLEST_SYMBOL = 2
@@ -52,6 +53,13 @@ class Step:
     @property
     def name(self) -> str:
         return self.node.op.name if self.node else "relayout"
+
+    @functools.cached_property
+    def facts(self) -> list[str]:
+        """What the processes of a mesh compare."""
+        accesses = (*self.reads, *self.writes)
+        types = [agreement.type_text(each.dtype, each.var.tensor.shape) for each in accesses]
+        return [*types, agreement.node_text(self.node) if self.node else self.name]
 
 
 def symbol(number: int) -> sizes.Size:

@@ -45,6 +45,8 @@ class Storage:
     """Of the buffer's axes. For a blank one, how it is to be split."""
     on_host: torch.Tensor | None = None
     """Its bytes, while they are known here."""
+    lineage = ""
+    """A digest of what this process has put there, and has not yet compared with the others'."""
     slot: int | None = None
     """Its number in the batch that is being collected."""
     address = 0
