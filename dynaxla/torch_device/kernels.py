@@ -159,7 +159,7 @@ def to_copy(x: Tensor, *, device: Any = None, **keywords: Any) -> Tensor:
     if device.type == RESIDENT_TYPE and x.ndim and (others := host.owner_of(device).hosts):
         facts = ["a move to the device", agreement.type_text(x.dtype, x.shape)]
         # A weight may yet be loaded, so its values are compared when it is used.
-        is_data = x.is_cpu and not isinstance(x, torch.nn.Parameter)
+        is_data = str(x.device) == HOST and not isinstance(x, torch.nn.Parameter)
         others.agree([*facts, agreement.values_text(x)] if is_data else facts)
     return copy(empty_like(x, device=device, **keywords), x)
 

@@ -86,7 +86,7 @@ def _by_globs(
 
 def _of_first_process(tensor: torch.Tensor, owner: ResidentDevice) -> torch.Tensor:
     """As under DDP, processes that were not seeded alike all start from the first one's values."""
-    if not owner.hosts or not tensor.is_cpu:
+    if not owner.hosts or str(tensor.device) != HOST:
         return tensor
     facts = ["shard of a module", agreement.type_text(tensor.dtype, tensor.shape)]
     if len(set(owner.hosts.agree(facts, agreement.checksum(tensor)))) == 1:
