@@ -30,6 +30,12 @@ class NotPlain(Exception):
     """The graph holds something that is no data, or that this process does not know."""
 
 
+def foreign_rules() -> list[tuple[tuple[str, str], str]]:
+    """The fingerprints of rules from outside the package, for ops that a bundle can name."""
+    found = table.fingerprints().items()
+    return sorted(item for item in found if item[0][0].partition(".")[0] in _NAMESPACES)
+
+
 def _checked(name: str) -> str:
     """A file must not be able to name just any function."""
     module, is_python, function = name.partition(":")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from dynaxla import devices, options, targets
+from dynaxla.bundles import graphs
 from dynaxla.bundles.store import Signature
 from dynaxla.cache import entry, keys
 from dynaxla.cache.entry import Entry, Header
@@ -17,7 +18,6 @@ from dynaxla.compiler import disk
 from dynaxla.compiler.records import GraphRecord
 from dynaxla.ir.plan import Plan
 from dynaxla.kernels.float_mode import is_flushing
-from dynaxla.lowering import table
 from dynaxla.options import Options
 from dynaxla.runtime.program import Program
 from dynaxla.settings import Settings
@@ -37,7 +37,7 @@ def _planned(signature: Signature, text: bytes, chosen: Options) -> Plan | None:
         disk.is_on(chosen) and disk.current(),
     )
     parts = {"graph": keys.digest(text), "signature": keys.digest(repr(signature))}
-    parts["rules"] = keys.digest(repr(sorted(table.fingerprints().items())))
+    parts["rules"] = keys.digest(repr(graphs.foreign_rules()))
     parts |= keys.environment(
         settings,
         devices.native(targets.HOST, torch.get_num_threads(), is_flushing()).key_parts(),

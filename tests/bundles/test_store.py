@@ -84,6 +84,8 @@ def test_a_bundle_of_version_3_runs_by_its_graph_or_else_by_its_programs(is_read
 
 @pytest.mark.slow
 def test_a_restart_neither_traces_nor_compiles_and_calls_our_kernels(tmp_path):
+    # This brings a rule that the second process lacks, and that no bundle can use.
+    dynaxla.from_jax(lambda x: x)
     dynaxla.export(torch.nn.Linear(256, 256), (torch.ones(64, 256),)).save(tmp_path / "bundle")
     before, x = contents(tmp_path / "bundle"), torch.ones(64, 256)
     bundle = dynaxla.load(tmp_path / "bundle")
