@@ -1,5 +1,7 @@
 """The entries that are known to differ from eager on a CPU, as strict expected failures."""
 
+import torch
+
 from tests.conformance.judge import FAILURES
 from tests.conformance.suites import SUITES
 
@@ -8,6 +10,7 @@ _OTHER_STRIDES = "The device has the strides of torch's shape function, or dense
 _STRIDED = (
     "nonzero_static",
     "nn.functional.max_unpool2d",
+    "nn.functional.max_unpool2d.grad",
     "linalg.lstsq",
     "linalg.lstsq.grad_oriented",
 )
@@ -17,13 +20,15 @@ CAUSES = {
         for suite in ("device", "device-gradients")
         for entry in _STRIDED
     },
-    ("device-gradients", "linalg.householder_product"): (
-        "Each op agrees with eager, but their rounding adds up to 2.1 times eager's error."
-    ),
     ("dynamic", "mode"): "The most frequent value occurs twice, and dynaxla gives its other index.",
     **{("float64", f"special.bessel_{kind}"): _INEXACT_IN_EAGER for kind in ("j0", "j1", "y1")},
 }
 """By suite and entry. Each excuses a wrong value or else wrong strides, and never an error."""
+# With AVX2 it stays within the bound.
+if torch.backends.cpu.get_cpu_capability() == "AVX512":
+    CAUSES["device-gradients", "linalg.householder_product"] = (
+        "Each op agrees with eager, but their rounding adds up to 2.1 times eager's error."
+    )
 
 
 def surprise(suite, entry, verdict, device="cpu"):
